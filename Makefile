@@ -7,7 +7,10 @@ LATER := $(filter-out $(CORE),$(sort $(wildcard notebooks/*.ipynb)))
 
 .PHONY: setup lab demo test test-slow test-hub lint notebooks exercises slides cluster cluster-down
 
+# pip compiles every package but an editable one. Where Python writes no bytecode, as in many containers,
+# each kernel and node server would compile the kit again.
 setup: .venv/.ready
+	@$(BIN)/python -m compileall -q hpcai_kit
 
 .venv/.ready: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=/path/to/python3.11")'
