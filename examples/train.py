@@ -130,9 +130,11 @@ def distribute(model: Model, strategy: str, bf16: bool, device: torch.device) ->
         return DistributedDataParallel(model.to(device))
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     policy = MixedPrecisionPolicy(torch.bfloat16 if bf16 else None, reduce_dtype=torch.float32)
-    for block in model.blocks:
-        fully_shard(block, mesh=mesh, mp_policy=policy)
-    fully_shard(model, mesh=mesh)
+    units = [fully_shard(block, mesh=mesh, mp_policy=policy) for block in model.blocks]
+    units.append(fully_shard(model, mesh=mesh))
+    if device.type == "cpu":  # asked for the mean, Gloo in torch 2.8 gives the sum; so let FSDP divide
+        for unit in units:
+            unit.set_force_sum_reduction_for_comms(True)
     return model
 
 

@@ -99,6 +99,33 @@ def test_one_curve_under_torchrun_then_mpiexec(script, tmp_path, missing):
     assert rounded == pytest.approx(alone[:3], rel=0.02) and rounded != pytest.approx(alone[:3], rel=1e-6)
 
 
+GRADIENTS = """
+import runpy, sys, torch, torch.distributed as dist
+script = runpy.run_path(sys.argv[1])
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+alone, sharded = script["Model"](), script["Model"]()
+sharded.load_state_dict(alone.state_dict())
+script["distribute"](sharded, "fsdp", False, torch.device("cpu"))
+batch = script["load_data"]()[:4]
+script["mean_loss"](alone, *batch).backward()
+script["mean_loss"](sharded, *(tensor[dist.get_rank() :: 2] for tensor in batch)).backward()
+for ours, theirs in zip(sharded.parameters(), alone.parameters(), strict=True):
+    torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad)
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+def test_fsdp_gives_the_mean_gradient(tmp_path):
+    """The curve cannot show this: AdamW takes nearly the same step from a gradient of any size."""
+    (tmp_path / "gradients.py").write_text(GRADIENTS)
+    command = [*TORCHRUN, "--nproc-per-node=2", tmp_path / "gradients.py", SCRIPT]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_it_learns_and_resumes_on_every_gpu(tmp_path, strategy):
