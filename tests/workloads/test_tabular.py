@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import pickle
+import unicodedata
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -138,6 +139,23 @@ def test_choosing_the_label_and_the_columns(read):
         read(CLEAN, "price>cheap")
     with pytest.raises(UsageError, match="give one as the data"):
         open_table(None, "late")
+
+
+@pytest.mark.parametrize("typed", ["NFC", "NFD"])
+def test_an_accent_is_one_letter_however_it_is_stored(read, typed):
+    text = CLEAN.replace("town", "cité")
+    mixed = unicodedata.normalize("NFD", text[:300]) + text[300:]
+    assert mixed.count("Besançon") not in (0, 10)
+    assert read(mixed).train.cardinalities == [7, 3]
+    labels = whole(read(mixed, unicodedata.normalize(typed, "cité=Besançon")))[2]
+    assert labels.tolist() == [i % 3 == 1 for i in range(30)]
+
+
+def test_values_that_differ_by_case_alone_stay_apart_and_are_named(read):
+    table = read(CLEAN.replace("Leeds", "LEEDS", 1))
+    assert table.train.cardinalities == [7, 4]
+    assert "In town, letter case counts: 'LEEDS' and 'Leeds' are two values." in table.notes
+    assert not [note for note in read(CLEAN).notes if "letter case" in note]
 
 
 @pytest.mark.parametrize("spelling", ["1,2{}.5", "1.2{},5", "1 2{},5"])

@@ -2,6 +2,7 @@
 
 import operator
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,8 +75,13 @@ def _find(names: list[str], wanted: str) -> int | None:
     )
 
 
+def composed(text: str) -> str:
+    """An accent may be stored in its letter or after it. Both look the same, so they must be one value."""
+    return unicodedata.normalize("NFC", text)
+
+
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_]+", " ", name).strip().casefold()
+    return re.sub(r"[\s_]+", " ", composed(name)).strip().casefold()
 
 
 def bad_rows(path: Path, problems: dict[int, str]) -> UsageError:
@@ -120,6 +126,7 @@ class Layout:
         self.numbers: dict[int, str] = {}  # column -> what a comma means in it
         self.categories: dict[int, bool] = {}  # column -> whether it holds whole numbers
         self.buckets: dict[int, NDArray[np.float64]] = {}  # column -> the edges between its buckets
+        self.notes: list[str] = []
 
         ignored, forced = self._columns(choices.ignore), self._columns(choices.categories)
         criteo = {name.upper() for name in names} >= {*CRITEO_NUMBERS, *CRITEO_CATEGORIES}
@@ -156,10 +163,20 @@ class Layout:
         good, wrong = int((~np.isnan(numbers))[codes].sum()), int(bad[codes].sum())
         if good <= wrong or (wrong > 1 and good < 9 * wrong):
             self.categories[column] = False
+            self._note_letter_case(column, texts)
             return
         self.numbers[column] = comma
         if (known % 1 == 0).all() and len(known) <= 0.9 * good:
             self.categories[column] = True
+
+    def _note_letter_case(self, column: int, texts: Texts) -> None:
+        """Ids may differ by case alone, and so may slips of typing. Only the user knows which these are."""
+        seen: dict[str, str] = {}
+        for text in texts:
+            if (first := seen.setdefault(text.casefold(), text)) != text:
+                pair = f"{first[:40]!r} and {text[:40]!r}"
+                self.notes.append(f"In {self.names[column]}, letter case counts: {pair} are two values.")
+                return
 
     def _comma(self, column: int, texts: Texts) -> str:
         """ "decimal" or "thousands", or nothing if the column has no numbers with commas."""
@@ -208,7 +225,8 @@ class Layout:
         if problems:
             raise bad_rows(self.path, problems)
         numbers = numbers or {"none": np.zeros(int(kept.sum()))}  # the bottom MLP needs an input
-        return Chunk(numbers, categories, labels[kept] > 0, done, int((~kept).sum()), self.guessed)
+        unlabelled = int((~kept).sum())
+        return Chunk(numbers, categories, labels[kept] > 0, done, unlabelled, self.guessed, self.notes)
 
     def _labels(self, texts: Texts) -> tuple[NDArray[np.float64], NDArray[np.bool_], str]:
         """1, 0, or NaN for none; which texts are bad; and what is wrong with those."""
@@ -222,7 +240,7 @@ class Layout:
                 f'not 0 or 1, yes or no. For other values, let the label compare: "{name}>=8", "{name}=spam"'
             )
             return answers, np.isnan(answers) & ~missing, hint
-        compare, wanted = _COMPARISONS[self.comparison[2]], self.comparison[3].strip("'\" ")
+        compare, wanted = _COMPARISONS[self.comparison[2]], composed(self.comparison[3]).strip("'\" ")
         threshold = _parse(np.array([wanted], dtype=object))[0][0]
         if compare in (operator.eq, operator.ne):
             same = (numbers == threshold) | np.array([t.casefold() == wanted.casefold() for t in texts])

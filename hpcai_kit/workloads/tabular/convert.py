@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -26,6 +26,7 @@ class Chunk:
     done: float  # the fraction of the source that has been read
     unlabelled: int = 0  # rows that were left out for want of a label
     guessed: bool = False  # whether the columns' kinds were guessed, so that the user must be told them
+    notes: Sequence[str] = ()  # what else the user must be told about the columns
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,7 @@ def convert(source: Source, folder: Path, progress: Callable[[int, float], None]
     every, notes = _split(source.name, count, held_out, positives, count_yes)
     if chunk.guessed:
         notes.append(f"Numbers: {', '.join(spreads)}. Categories: {', '.join(vocabularies)}.")
+    notes += chunk.notes
     if unlabelled:
         notes.append(f"Rows left out because their label is empty: {unlabelled:,}.")
     if full := [name for name, vocabulary in vocabularies.items() if vocabulary.overflowed]:

@@ -20,7 +20,14 @@ import numpy as np
 
 from hpcai_kit.errors import UsageError
 from hpcai_kit.text_files import UTF8, encoding_of
-from hpcai_kit.workloads.tabular.columns import Choices, Layout, bad_rows, criteo_names, label_column
+from hpcai_kit.workloads.tabular.columns import (
+    Choices,
+    Layout,
+    bad_rows,
+    composed,
+    criteo_names,
+    label_column,
+)
 from hpcai_kit.workloads.tabular.convert import Chunk, Source
 
 MOST_COLUMNS = 500  # DLRM takes the dot product of every pair of categories
@@ -48,6 +55,8 @@ def _chunks(path: Path, choices: Choices) -> Iterator[Chunk]:
         separator, skipped, names = _header(path, top, choices)
         size, layout = os.fstat(raw.fileno()).st_size, None
         for texts, line_numbers in _rows(lines, chain(top[skipped:], lines), skipped, separator, names):
+            if not lines.ascii:
+                texts = list(map(composed, texts))
             fields = np.array(texts, dtype=object).reshape(len(line_numbers), len(names))
             layout = layout or Layout(path, names, fields, choices)
             yield layout.chunk(fields, line_numbers, done=raw.tell() / size)
@@ -87,11 +96,13 @@ class Lines:
 
     def __init__(self, text: IO[str], path: Path) -> None:
         self.text, self.path, self.count, self.characters = text, path, 0, 0
+        self.ascii = True  # so far
 
     def __iter__(self) -> Iterator[str]:
         while line := self.text.readline(LONGEST_LINE + 1):
             self.count += 1
             self.characters += len(line)
+            self.ascii &= line.isascii()
             if len(line) > LONGEST_LINE:
                 raise UsageError(f"{self.path}, line {self.count}: over {LONGEST_LINE:,} characters long.")
             yield line
