@@ -81,6 +81,12 @@ class _Row:
             raise UsageError(f"`{key}` is {text}, which could be thousands or decimals. Write plain digits.")
         if re.fullmatch(r"[1-9]\d{0,2}([,. '\u202f]\d{3})+", text):
             text = re.sub(r"\D", "", text)  # a whole number has no decimals, so these mark thousands
+        if match := re.fullmatch(r"(\d)[.,]?(\d*)[eE]\+?(\d\d?)", text):
+            first, decimals, power = match[1], match[2], int(match[3])
+            if len(decimals) < power:  # a spreadsheet shows 50257 as 5.03E+04
+                raise UsageError(f"`{key}` is {text}, which may have been rounded. Write plain digits.")
+            if not decimals[power:].strip("0"):
+                text = first + decimals[:power]
         if not (match := re.fullmatch(r"(\d{1,12})([.,]0*)?", text)):
             raise UsageError(f"`{key}` must be a whole number, not {text!r}.")
         return int(match[1])

@@ -153,6 +153,9 @@ def test_a_spreadsheets_csv(saved):
     messy = f"Our runs\n\n{header.upper()}\n{body};;;\n".replace("\n", "\r\n")
     clean = read(RUNS, "clean.csv")
     assert read(messy, "messy.csv", "utf-16") == clean
+    for exact in ("3.2000E+04", "3.200000000000000000e+04"):
+        assert read(RUNS.replace("32000", exact), "powers.csv") == clean
+    assert read(messy.replace("32.000", "3,2000E+04"), "commas.csv") == clean
     assert clean[2].layout.dp == 2
     assert pick_losses(clean, [1, 2, 3]) == [1.0] and pick_losses(clean, [2, 1, 3]) == [0.0]
 
@@ -164,6 +167,8 @@ def test_a_spreadsheets_csv(saved):
         ("peak_gb", "tp", "two columns `tp`"),
         ("64,4,", "64,4.5,", "line 2: `micro_batch` must be a whole number"),
         ("32000", "32.000", "thousands or decimals"),
+        ("32000", "5.03E+04", "line 2: `vocab` is 5.03E.04, which may have been rounded"),
+        ("64,4,", "64,4.55e1,", "line 2: `micro_batch` must be a whole number"),
         ("l40s,8", "l40s,6", "line 4: dp 1 × tp 2 × pp 2 is 4 GPUs"),
         ("0.25", "-1", "line 3: `step_s`"),
         ("0.25", "0,25", "17 cells"),
