@@ -17,8 +17,10 @@ from torch.utils.data import TensorDataset
 import hpcai_kit as hk
 from hpcai_kit import planner
 from hpcai_kit.analysis.bench.report import Report
+from hpcai_kit.planner.astra.exporting import export
 from hpcai_kit.planner.cluster_file import cluster_toml
 from hpcai_kit.records.results import read_results
+from hpcai_kit.workloads.tabular.rows import read_table
 
 
 def line():
@@ -95,3 +97,22 @@ def test_a_site_file(stored):
 def test_a_cluster_file(stored):
     file = stored / "cluster.toml"
     assert holds(tomllib.loads(cluster_toml(planner.cluster(file))), tomllib.loads(file.read_text()))
+
+
+def test_a_converted_table(stored):
+    """It was made from twenty rows of `price,town,clicked`, with the values below."""
+    table = read_table(stored / "table")
+    parts = zip(table.train.tensors(), table.held_out.tensors(), strict=True)
+    dense, categories, labels = map(torch.cat, parts)
+    logs = torch.log1p(torch.arange(20) + 0.5)
+    torch.testing.assert_close(dense[:, 0], (logs - logs.mean()) / logs.std(correction=0))
+    assert (categories[:, 0].tolist(), labels.tolist()) == ([i % 3 for i in range(20)], [0, 1] * 10)
+    assert (table.train.dense_names, table.train.category_names) == (["price"], ["town"])
+
+
+def test_an_exported_plan_keeps_its_keys(stored):
+    """Only users' scripts read it. Its figures may change as the planner is corrected."""
+    job = planner.model("gpt2"), planner.cluster("a100_80gb", 2), planner.Layout(dp=2), 8
+    now = json.loads((export(planner.estimate(*job), stored / "again") / "plan.json").read_text())
+    then = json.loads((stored / "plan.json").read_text())
+    assert now.keys() >= then.keys() and now["estimate"].keys() >= then["estimate"].keys()
