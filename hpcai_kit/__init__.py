@@ -16,6 +16,7 @@ _NAMES_BY_MODULE = {
     "measure": ["Meter"],
     "workloads": ["Workload", "workload"],
     "training": ["Recipe", "precision_stand_in"],
+    "experiments.sizing": ["workload_for"],
     "experiments.train": ["train"],
     "experiments.predict": ["export", "predict"],
     "experiments.ladder": ["ladder", "recorded"],

@@ -4,7 +4,6 @@ import time
 import psutil
 import pytest
 from hypothesis import settings
-from jupyter_client.manager import start_new_kernel
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -32,6 +31,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("cluster"):
             item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("real_gpu"):
+            item.add_marker(pytest.mark.gpu)
 
 
 def pytest_runtest_setup(item):
@@ -39,7 +40,9 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+            (pytest.fail if "EMULATOR_GPU" in os.environ else pytest.skip)("needs a CUDA device")
+    if item.get_closest_marker("real_gpu") and "EMULATOR_GPU" in os.environ:
+        pytest.skip("needs a real GPU")
 
 
 @pytest.fixture
@@ -75,6 +78,8 @@ class Kernel:
     """A real Jupyter kernel."""
 
     def __init__(self, folder):
+        from jupyter_client.manager import start_new_kernel  # the GPU tests run without Jupyter
+
         self.folder = folder
         self.manager, self.client = start_new_kernel(kernel_name="python3", cwd=str(folder))
         self.pid = self.manager.provisioner.process.pid

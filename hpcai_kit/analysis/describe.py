@@ -5,10 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from hpcai_kit.analysis.summarize import summaries
-from hpcai_kit.analysis.summary import Summary
+from hpcai_kit.analysis.summary import Summary, source_of
 from hpcai_kit.analysis.units import counted
 from hpcai_kit.errors import UsageError
 from hpcai_kit.records import RunRecord
+
+NOT_REAL_SPEED = "Not the real speed"
 
 
 def collect(things: Any) -> list[Summary]:
@@ -37,8 +39,13 @@ def _collect(thing: Any) -> list[Summary]:
 
 def hardware(summary: Summary) -> str:
     """As "2 CPU ranks × 1 thread" or "8 GPUs on 2 nodes"."""
-    if summary.device == "cuda":
-        text = counted(summary.devices or summary.ranks, "GPU")
+    gpu = "emulated GPU" if summary.source == "emulated" else "GPU"
+    if summary.fake_ranks:
+        text = f"rank 0 of {summary.ranks}, on {f'1 {gpu}' if summary.device == 'cuda' else 'the CPU'}"
+    elif summary.ranks_per_gpu > 1:
+        text = f"{summary.ranks} ranks, {summary.ranks_per_gpu} per {gpu}"
+    elif summary.device == "cuda":
+        text = counted(summary.devices or summary.ranks, gpu)
         text += " in one process" if summary.devices and summary.devices > summary.ranks else ""
     else:
         replicated = summary.devices and summary.devices > summary.ranks
@@ -58,14 +65,32 @@ def share(summary: Summary) -> str:
     return f"{counted(summary.batch_per_device, 'sample')} per {each}"
 
 
+def baseline(summary: Summary) -> str:
+    """What a speed-up is measured against, as "1 GPU, fp32, TF32 off, not compiled"."""
+    settings = [hardware(summary)]
+    if recipe := summary.recipe:
+        settings.append(recipe.get("precision", "fp32"))
+        if summary.device == "cuda" and "tf32" in recipe:
+            settings.append("TF32 on" if recipe["tf32"] else "TF32 off")
+        settings.append("compiled" if recipe.get("compile") else "not compiled")
+    return ", ".join(settings)
+
+
+def origin(device_name: str, source: str = "measured") -> str:
+    """As "Measured on NVIDIA H100"."""
+    if source_of(device_name) == "emulated":
+        return f"Emulated on the CPU, posing as {device_name.removeprefix('Emulated ')}"
+    return source.capitalize() + ("" if source == "predicted" else f" on {device_name}")
+
+
 def provenance(runs: Sequence[Summary]) -> list[str]:
     """Sentences that say where the numbers came from, and what a reader must know before trusting them."""
     origins: dict[str, list[str]] = {}
     caveats: dict[str, list[str]] = {}
     for run in runs:
-        where = "" if run.source == "predicted" else f" on {run.device_name or run.device.upper()}"
-        origins.setdefault(run.source.capitalize() + where, []).append(run.label)
-        for text in ([f"Stand-in: {run.stand_in}"] if run.stand_in else []) + run.notes:
+        origins.setdefault(origin(run.device_name or run.device.upper(), run.source), []).append(run.label)
+        reasons = run.stand_in.split("; ") if run.stand_in else []
+        for text in [f"{NOT_REAL_SPEED}: {reason}" for reason in reasons] + run.notes:
             caveats.setdefault(text.rstrip("."), []).append(run.label)
     return [
         f"{text}." if len(labels) == len(runs) else f"[{', '.join(dict.fromkeys(labels))}] {text}."

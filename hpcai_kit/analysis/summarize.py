@@ -6,7 +6,7 @@ from statistics import fmean, median, median_low, quantiles
 from typing import Any
 
 from hpcai_kit.analysis import pipeline
-from hpcai_kit.analysis.summary import PHASES, Summary
+from hpcai_kit.analysis.summary import PHASES, Summary, source_of
 from hpcai_kit.errors import KitError
 from hpcai_kit.records import Event, RunRecord
 
@@ -25,6 +25,7 @@ def summaries(record: RunRecord) -> list[Summary]:
     by_rank = [_split_by_meter(record.events(rank)) for rank in range(info.ranks)]
     count = max(len(meters) for meters in by_rank)
     known = {"label": info.name, "device": info.device, "ranks": info.ranks, "nodes": info.nodes}
+    known |= {"fake_ranks": info.fake_ranks, "device_name": record.device_name or None}
     found = []
     for index in range(count):
         events = [meters[index] for meters in by_rank if index < len(meters)]
@@ -75,12 +76,35 @@ def summarize_events(by_rank: Sequence[Sequence[Event]], **known: Any) -> Summar
     if any(event.get("loss_weight") for step in steps for event in step):
         values["loss"] = [*setup.get("loss", []), *map(_loss, steps)]  # a resumed run brings its past
     if batches := [total for step in steps if (total := _samples(step))]:
-        values.setdefault("global_batch", median_low(batches) // sharing)
+        values.setdefault("global_batch", median_low(batches) * (1 + values.get("fake_ranks", 0)) // sharing)
     for event in of_kind("metrics")[0]:
         values["metrics"] = values.get("metrics", {}) | _payload(event)
     for event in of_kind("maps")[0]:
         values["maps"] = _payload(event)
-    return Summary(**values)
+    return _qualified(Summary(**values))
+
+
+def _qualified(summary: Summary) -> Summary:
+    """Say why the times are not those of real hardware, if they are not, and drop what rests on them."""
+    reasons = []
+    if source_of(summary.device_name) == "emulated":
+        summary = replace(summary, source="emulated")
+        reasons.append("the CPU emulates the GPU")
+    if summary.ranks_per_gpu > 1:
+        reasons.append("the ranks take turns on a GPU, and communicate through sockets")
+    if summary.fake_ranks:
+        ranks = summary.ranks + summary.fake_ranks
+        reasons.append(f"only rank 0 of {ranks} ran, so communication and NCCL's own buffers are left out")
+        summary = replace(
+            summary,
+            ranks=ranks,
+            samples_per_s=None,
+            peak_bytes_by_rank=[],
+            phase_s={phase: s for phase, s in summary.phase_s.items() if phase != "communication"},
+        )
+    if not reasons:
+        return summary
+    return replace(summary, mfu=None, stand_in="; ".join(filter(None, [summary.stand_in, *reasons])))
 
 
 def _payload(event: Event) -> dict[str, Any]:

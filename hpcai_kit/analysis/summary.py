@@ -14,6 +14,11 @@ PHASES = ("data", "forward", "backward", "communication", "optimizer", "other")
 _DETAILS = ("timeline", "memory_curve", "maps")
 
 
+def source_of(device_name: str | None) -> str:
+    """The source of a figure taken on this device. The CUDA emulator's GPUs say what they are by name."""
+    return "emulated" if (device_name or "").startswith("Emulated ") else "measured"
+
+
 def _is_a(value: Any, hint: Any) -> bool:
     """Whether a value from JSON fits a field's type."""
     origin, inner = get_origin(hint), get_args(hint)
@@ -28,7 +33,7 @@ def _is_a(value: Any, hint: Any) -> bool:
 @dataclass(frozen=True, repr=False)
 class Summary:
     label: str = "run"
-    source: str = "measured"  # or "recorded" (earlier, on `device_name`), or "predicted"
+    source: str = "measured"  # or "recorded" (earlier, on `device_name`), "predicted" or "emulated"
     stand_in: str | None = None  # what imitates hardware that is not here; such times are not the real ones
     notes: list[str] = field(default_factory=list)
 
@@ -39,6 +44,8 @@ class Summary:
     device: str = "cpu"  # "cpu" or "cuda"
     device_name: str | None = None
     ranks: int = 1
+    fake_ranks: int = 0  # how many of `ranks` did not run, and were only counted by a fake process group
+    ranks_per_gpu: int = 1
     devices: int | None = None  # only where one rank drives several, as under DataParallel
     model_ranks: int = 1  # how many ranks work on the same samples: tensor x pipeline degree
     nodes: int = 1

@@ -18,8 +18,10 @@ def demo(
     site: Annotated[str | None, Option(help="local, slurm, pbs or a site file")] = None,
     json: Annotated[bool, Option("--json", help="Print the summaries as JSON, and nothing else")] = False,
 ) -> None:
-    """Train the climate downscaler up the ladder from one device to FSDP, and draw what each rung saves."""
-    from hpcai_kit.experiments.ladder import ladder
+    """Train the climate downscaler from one device to FSDP, and draw what each configuration saves."""
+    from hpcai_kit.analysis.summary import source_of
+    from hpcai_kit.experiments.ladder import NOT_A_RECORDING, ladder
+    from hpcai_kit.experiments.sizing import gpu_of
     from hpcai_kit.experiments.train import writable
     from hpcai_kit.launcher import place
     from hpcai_kit.records import to_json
@@ -33,6 +35,8 @@ def demo(
     for file in filter(None, (picture, record)):
         writable(file)
     where = place(ranks=ranks, nodes=nodes, site=site)
+    if record and (gpu := gpu_of(where)) and source_of(gpu.name) == "emulated":
+        raise UsageError(NOT_A_RECORDING)
     if ranks is None and where.device == "cpu" and where.ranks == 1:
         ranks = 2  # on one core they take turns, but the savings in memory still show
     with redirect_stdout(sys.stderr):

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -34,7 +34,7 @@ def train(
     workers: Annotated[int, Option(help="Loader processes per rank")] = 0,
     memory_budget: Annotated[str | None, Option(help="Per rank, such as 200MiB")] = None,
     size: Annotated[
-        str | None, Option(help="tiny, small, medium or large; by default to suit the device")
+        str | None, Option(help="tiny, small, medium, large or xlarge; by default to suit the device")
     ] = None,
     data: Annotated[Path | None, Option(help="Your own NetCDF (climate), text (gpt) or table (dlrm)")] = None,
     variable: Annotated[str | None, Option(help="Which of the NetCDF file's variables")] = None,
@@ -92,18 +92,14 @@ def train(
     if maps and workload != "climate":
         raise UsageError("--maps belongs to the climate workload.")
     maps = maps and experiment.writable(maps)
-    size = size or experiment.default_size(experiment.place_recipe(recipe, ranks, nodes, site), on_cpu="tiny")
+    options: dict[str, Any] = {"data": data, "variable": variable, "label": label}
+    options |= {"categories": categories, "ignore": ignore}
+    where = experiment.place_recipe(recipe, ranks, nodes, site)
     with redirect_stdout(sys.stderr), _without_traceback():
         summary = experiment.train(
-            workloads.workload(
-                workload,
-                size,
-                data=data,
-                variable=variable,
-                label=label,
-                categories=categories,
-                ignore=ignore,
-            ),
+            workloads.workload(workload, size, **options)
+            if size
+            else experiment.built_in(workload, where, checkpoints, load, **options),
             recipe,
             ranks=ranks,
             nodes=nodes,

@@ -9,7 +9,7 @@ from pathlib import Path
 from hpcai_kit.errors import KitError, UsageError
 
 FIRST_LESSON = Path("notebooks/00_setup.ipynb")
-FOLDERS = ("notebooks", "exercises", "solutions", "slides", "docs", "examples", "sites")
+FOLDERS = ("notebooks", "exercises", "solutions", "slides", "docs", "examples", "sites", "recordings")
 _PACKAGED = Path(__file__).resolve().with_name("material")  # where a wheel has the FOLDERS
 _CHECKOUT = Path(__file__).resolve().parents[2]
 _NOT_MATERIAL = ("runs", "__pycache__", "conftest.py")

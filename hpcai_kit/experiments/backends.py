@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from hpcai_kit import launcher
+from hpcai_kit.analysis.describe import origin
 from hpcai_kit.analysis.links import COLLECTIVES, Curve, nccl_transport
 from hpcai_kit.analysis.units import format_bytes, format_seconds, parse_bytes
 from hpcai_kit.errors import UsageError
@@ -37,7 +38,7 @@ class Curves(list[Curve]):
             ]
             for curve in self
         ]
-        notes = [f"Measured on {c.hardware}." for c in self] + [c.warning for c in self if c.warning]
+        notes = [f"{origin(c.hardware)}." for c in self] + [c.warning for c in self if c.warning]
         header = ["backend", "collective", "latency α", "bus bandwidth 1/β", "transport"]
         return Table(header, rows, list(dict.fromkeys(notes)))
 
@@ -84,7 +85,6 @@ def measure(where: Placement, backend: str, collectives: Sequence[str], sizes: S
     (times, transport), warning = run.results[0], None
     if backend == "nccl":
         transport, warning = nccl_transport("".join(map(run.logs, range(where.ranks))))
-    hardware = (run.record.last(0, "started") or {}).get("device_name", "")
     return [
         Curve(
             backend,
@@ -97,7 +97,7 @@ def measure(where: Placement, backend: str, collectives: Sequence[str], sizes: S
             list(map(max, by_size.values())),
             transport,
             warning,
-            hardware,
+            run.record.device_name,
         )
         for collective, by_size in times.items()
     ]

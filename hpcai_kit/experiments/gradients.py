@@ -42,6 +42,10 @@ def compare_gradients(
             'hk.workload("climate"), or hk.Workload(model=..., data=..., loss=...).'
         )
     require_positive("tolerance", tolerance)
+    if options.get("backend") == "fake":
+        raise UsageError(
+            'With backend="fake" the other ranks compute nothing, so there is nothing to compare.'
+        )
     samples = workload.batch_size if batch_size is None else batch_size
     batch = workload.batch(samples)
     options = {"device": "cpu", "quiet": True, "name": "compare_gradients", **options}

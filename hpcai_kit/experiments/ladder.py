@@ -1,16 +1,18 @@
-"""hk.ladder: the same training, with one more technique on each rung."""
+"""hk.ladder: the same training in several configurations, each with one more technique."""
 
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hpcai_kit.analysis import Summary
 from hpcai_kit.errors import KitError, UsageError
-from hpcai_kit.experiments import train
+from hpcai_kit.experiments import sizing, train
 from hpcai_kit.experiments.launching import Run
-from hpcai_kit.launcher import Placement, RunFailed, place
+from hpcai_kit.launcher import Placement, RunFailed, hardware, place
 from hpcai_kit.launcher.placement import SiteName
+from hpcai_kit.measure.gpu_speed import Gpu
 from hpcai_kit.records.files import read_json, write_json
 from hpcai_kit.training import Recipe
 from hpcai_kit.training.loop import Plan
@@ -19,6 +21,8 @@ from hpcai_kit.workloads.definition import require_count
 
 FORMAT = 1
 FEWEST_STEPS = 3  # the first warms up, the second is watched for memory, and the rest are timed
+RANKS_ON_ONE_GPU = 4  # with one GPU, DDP and FSDP are measured as rank 0 of this many
+NOT_A_RECORDING = "An emulated run cannot be saved as a recording: no GPU was measured."
 
 
 class Summaries(list[Summary]):
@@ -36,6 +40,8 @@ class Summaries(list[Summary]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file that `hk.recorded` reads on any machine. It names no host, path or user."""
+        if any(summary.source == "emulated" for summary in self):
+            raise UsageError(NOT_A_RECORDING)
         kept = [replace(summary, run_id=None).to_dict(details=True) for summary in self]
         file = train.writable(path)
         write_json(file, {"format": FORMAT, "summaries": kept})
@@ -69,35 +75,73 @@ def ladder(
     time: str | None = None,
     quiet: bool = False,
 ) -> Summaries:
-    """One device, DP, DDP, FSDP, + bf16, + checkpointing; or your own `rungs`. A summary for each.
+    """Train one workload in each of several configurations, and summarise each.
 
-    Every rung trains on the same global batches, on the same kind of device, with the same threads per
-    device. A rung that runs out of memory is marked `out_of_memory`, and the ladder goes on. On a cluster
-    it queues once. `steps` is 10 on CPUs and 30 on GPUs unless given.
+    The standard configurations are one device, DP, DDP, FSDP, + 16 bits and + checkpointing. GPUs also get
+    + TF32 if they have it, and + compile. With one GPU, the memory and time of DDP and FSDP are those of rank
+    0 of 4, without its communication. All train on the same global batches, with the same threads per
+    device. On a cluster the ladder queues once.
+
+    Args:
+        workload: an `hk.Workload`, or the name of a built-in one, which is then sized for the devices.
+        rungs: your own configurations: a list of `hk.Recipe`, or a dictionary of them by label.
+        steps: of each configuration; 10 by default.
+        batch_size: the global batch; by default the workload's.
+        memory_budget: per rank. A configuration that needs more is marked `out_of_memory`.
+        seed: of the weights and the order of samples.
+        ranks, nodes, site, device, time, quiet: as for `hk.launch`.
+
+    Returns:
+        A summary for each configuration, as a list that shows as a table.
+
+    Raises:
+        UsageError: before anything is queued, if a configuration cannot run on these devices.
+        RunFailed: if a run fails for another reason than memory, or the standard ladder's compilation.
     """
-    where = place(ranks=ranks, nodes=nodes, site=site, device=device)
-    steps = (10 if where.device == "cpu" else 30) if steps is None else steps
+    widest = place(ranks=ranks, nodes=nodes, site=site, device=device)
+    steps = 10 if steps is None else steps
     require_count("steps", steps, least=FEWEST_STEPS)
-    size = train.default_size(where, on_cpu="small")
-    workload = train.as_workload(workload, size, steps=steps, batch_size=batch_size)
 
-    planned = []  # all of them first, so that an impossible rung is refused before anything is queued
-    for label, recipe in _labelled(standard_rungs(where) if rungs is None else rungs):
-        if memory_budget is not None:
-            recipe = replace(recipe, memory_budget=memory_budget)
-        part = train.narrowed(where, recipe)
-        planned.append((train.make_plan(workload, recipe, part, label, seed), part))
-    return run_all(planned, where, time, quiet)
+    def plans(widest: Placement) -> list[tuple[Plan, Placement]]:
+        chosen = workload
+        if isinstance(chosen, str):
+            chosen = sizing.sized(chosen, widest, "small", ranks=widest.ranks, amp=True)
+        chosen, planned = train.changed(chosen, steps=steps, batch_size=batch_size), []
+        recipes = standard_rungs(widest, sizing.gpu_of(widest)) if rungs is None else rungs
+        for label, recipe in _labelled(recipes):
+            if memory_budget is not None:
+                recipe = replace(recipe, memory_budget=memory_budget)
+            where = train.narrowed(widest, recipe)
+            planned.append((train.make_plan(chosen, recipe, where, label, seed), where))
+        return planned
+
+    plans(widest)  # what cannot run is refused before anything is queued
+    with train.hold(widest, time) as held:  # only now can a cluster's GPUs be seen
+        if rungs is None:
+            return _measure_standard(plans(held), held, quiet)
+        return Summaries(measure(plan, where, held, quiet) for plan, where in plans(held))
 
 
-def standard_rungs(where: Placement) -> dict[str, Recipe]:
+def standard_rungs(where: Placement, gpu: Gpu | None = None) -> dict[str, Recipe]:
     rungs = {"one device": Recipe("single")}
-    if where.ranks > where.nodes:  # DP needs several devices on one node
+    sharing = gpu and where.site.scheduler == "local" and where.ranks > hardware.gpus()
+    if where.ranks > where.nodes and not sharing:  # DP needs several devices on one node
         rungs["DP"] = Recipe("dp")
-    if where.ranks > 1:
+    if where.ranks > 1 or gpu:
         rungs |= {"DDP": Recipe("ddp"), "FSDP": Recipe("fsdp")}
-    rungs["+ bf16"] = Recipe("fsdp" if where.ranks > 1 else "single", "bf16")
-    rungs["+ checkpointing"] = replace(rungs["+ bf16"], activation_checkpointing="full")
+
+    half = gpu.half if gpu else "bf16"
+    additions: dict[str, dict[str, Any]] = {"TF32": {"tf32": True}} if gpu and gpu.tf32 else {}
+    additions[half] = {"precision": half}
+    if gpu:
+        additions["compile"] = {"compile": True}
+    additions["checkpointing"] = {"activation_checkpointing": "full"}
+    # With one GPU they are added to the one device, whose times are real ones.
+    recipe = Recipe("fsdp" if where.ranks > 1 else "single")
+    prefix = "one device " if gpu and where.ranks == 1 else ""
+    for name, change in additions.items():
+        recipe = rungs[f"{prefix}+ {name}"] = replace(recipe, **change)
+        prefix = ""
     return rungs
 
 
@@ -109,18 +153,48 @@ def _labelled(rungs: Sequence[Recipe] | Mapping[str, Recipe]) -> list[tuple[str 
     raise UsageError("rungs= takes a list of hk.Recipe, or a dictionary from labels to recipes.")
 
 
-def run_all(
-    planned: list[tuple[Plan, Placement]], widest: Placement, time: str | None, quiet: bool
-) -> Summaries:
-    """Run each plan on its part of the same devices, with the threads per device of the widest."""
-    threads, found = train.threads_per_device(widest), Summaries()
-    with train.hold(widest, time):
-        for plan, where in planned:
-            try:
-                run = train.run_plan(plan, where, threads, quiet=quiet)
-            except RunFailed as failure:
-                if failure.cause != "out_of_memory":
-                    raise
-                run = Run(failure.run.record)
-            found.append(run.summary)
+def measure(plan: Plan, where: Placement, widest: Placement, quiet: bool) -> Summary:
+    """Run a plan on its part of the devices, with the threads per device of the widest."""
+    backend = "fake" if where.fake_ranks else "auto"
+    try:
+        return train.run_plan(
+            plan, where, train.threads_per_device(widest), backend=backend, quiet=quiet
+        ).summary
+    except RunFailed as failure:
+        if failure.cause != "out_of_memory":
+            raise
+        return Run(failure.run.record).summary
+
+
+def _measure_standard(planned: list[tuple[Plan, Placement]], widest: Placement, quiet: bool) -> Summaries:
+    found, compiles = Summaries(), True
+    for plan, where in planned:
+        plan = replace(plan, recipe=replace(plan.recipe, compile=plan.recipe.compile and compiles))
+        one_gpu = widest.ranks == 1 and plan.recipe.strategy != "single"
+        try:
+            found.append((_measure_as_rank_zero if one_gpu else measure)(plan, where, widest, quiet))
+        except RunFailed as failure:
+            if not plan.recipe.compile:
+                raise
+            compiles = False  # it needs Triton and a C compiler, and does not take every model
+            note = f"torch.compile failed, so nothing is compiled: {str(failure).splitlines()[0]}"
+            kept = {
+                name: getattr(found[-1], name)
+                for name in ("source", "device", "device_name", "ranks", "nodes")
+            }
+            found.append(Summary(plan.label, notes=[note], **kept))
     return found
+
+
+def _measure_as_rank_zero(plan: Plan, where: Placement, widest: Placement, quiet: bool) -> Summary:
+    """Memory and time are those of one rank among fake ones, which cannot learn. So it also trains alone."""
+    ranks = min(RANKS_ON_ONE_GPU, plan.workload.batch_size)
+    among_fakes = replace(plan, workload=replace(plan.workload, held_out=None))
+    cost = measure(among_fakes, replace(where, fake_ranks=ranks - 1), widest, quiet)
+    if cost.out_of_memory:
+        return cost
+    alone = measure(replace(plan, recipe=replace(plan.recipe, memory_budget=None)), where, widest, quiet)
+    if alone.out_of_memory:
+        return cost
+    note = "The loss is from a second run, in which one rank takes the whole batch."
+    return replace(cost, loss=alone.loss, metrics=alone.metrics, maps=alone.maps, notes=[*cost.notes, note])

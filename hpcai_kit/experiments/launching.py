@@ -88,7 +88,8 @@ def launch(
     ranks: how many in all. By default, one for each device.
     nodes: how many machines share them. Giving this sends the run to the configured site.
     site: "local", "slurm", "pbs" or a site file.
-    backend: "nccl", "gloo" or "mpi"; None leaves `init_process_group` to the function.
+    backend: "nccl", "gloo" or "mpi"; None leaves `init_process_group` to the function. With "fake", only
+        rank 0 runs and collectives move nothing: one device shows a rank's memory and compute time.
     device: "cpu" or "cuda". By default, GPUs if every rank can have its own.
     threads: for each rank. By default, an equal share of the cores.
     time: the limit, as "10m" or "1:30:00".
@@ -185,5 +186,5 @@ def open_run(run: str | os.PathLike[str], site: SiteName = None) -> Run:
 def warm_up() -> None:
     """Have PyTorch loading in the background while the learner reads, unless ranks may not run here."""
     with suppress(KitError, OSError):  # the first launch will meet the same trouble, and report it
-        if live.notebook_shell() and sites.site().local_launch:
+        if live.notebook_shell() and (sites.configured() == "local" or sites.site().local_launch):
             local.warm()

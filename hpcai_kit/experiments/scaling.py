@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from hpcai_kit.errors import UsageError
-from hpcai_kit.experiments import train
-from hpcai_kit.experiments.ladder import FEWEST_STEPS, Summaries, run_all
+from hpcai_kit.experiments import sizing, train
+from hpcai_kit.experiments.ladder import FEWEST_STEPS, Summaries, measure
 from hpcai_kit.launcher import Placement, place
 from hpcai_kit.launcher.placement import SiteName
 from hpcai_kit.training import Recipe
+from hpcai_kit.training.loop import Plan
 from hpcai_kit.workloads import Workload
 from hpcai_kit.workloads.definition import require_count
 
@@ -44,31 +45,37 @@ def scaling(
         require_count("each of ranks", count)
     most = max(listed or []) if isinstance(ranks, Iterable) else ranks
     widest = place(ranks=most, nodes=nodes, site=site, device=device)
-    group = train.as_recipe(recipe).model_ranks  # under tp or pp, the fewest ranks that hold the model
+    recipe = train.as_recipe(recipe)
+    group = recipe.model_ranks  # under tp or pp, the fewest ranks that hold the model
     counts = sorted(set(listed or [n for n in doubling(widest) if n % group == 0] or [widest.ranks]))
-    steps = (8 if widest.device == "cpu" else 30) if steps is None else steps
+    steps = 8 if steps is None else steps
     require_count("steps", steps, least=FEWEST_STEPS)
-    size = train.default_size(widest, on_cpu="tiny")
-    workload = replace(train.as_workload(workload, size, steps=steps, batch_size=batch_size), held_out=None)
 
-    points: dict[tuple[int, int], list[str]] = {}  # on one device, strong and weak are the same run
-    for kind in _MODES[mode]:
-        for count in counts:
-            points.setdefault((count, workload.batch_size * (count if kind == "weak" else 1)), []).append(
-                kind
+    def sweep(widest: Placement) -> list[tuple[Plan, Placement, list[str]]]:
+        chosen = workload
+        if isinstance(chosen, str):
+            chosen = sizing.sized(chosen, widest, "tiny", ranks=widest.ranks, amp=recipe.precision != "fp32")
+        chosen = replace(train.changed(chosen, steps=steps, batch_size=batch_size), held_out=None)
+        points: dict[tuple[int, int], list[str]] = {}  # on one device, strong and weak are the same run
+        for kind in _MODES[mode]:
+            for count in counts:
+                batch = chosen.batch_size * (count if kind == "weak" else 1)
+                points.setdefault((count, batch), []).append(kind)
+        planned = []
+        for (count, batch), kinds in points.items():
+            where = _first(count, widest)
+            planned.append(
+                (train.make_plan(replace(chosen, batch_size=batch), recipe, where, None, 0), where, kinds)
             )
-    planned = []
-    for count, batch in points:
-        where = _first(count, widest)
-        plan = train.make_plan(replace(workload, batch_size=batch), train.as_recipe(recipe), where, None, 0)
-        planned.append((plan, where))
-    label = planned[-1][0].label  # one line, though its first point may be "one device"
-    planned = [(replace(plan, label=label), where) for plan, where in planned]
+        label = planned[-1][0].label  # one line, though its first point may be "one device"
+        return [(replace(plan, label=label), where, kinds) for plan, where, kinds in planned]
 
-    summaries = zip(
-        run_all(planned * repeats, widest, time, quiet), [*points.values()] * repeats, strict=True
-    )
-    found = [replace(summary, scaling=kind) for summary, kinds in summaries for kind in kinds]
+    sweep(widest)  # what cannot run is refused before anything is queued
+    found = []
+    with train.hold(widest, time) as held:
+        for plan, where, kinds in sweep(held) * repeats:
+            summary = measure(plan, where, held, quiet)
+            found += [replace(summary, scaling=kind) for kind in kinds]
     return Summaries(sorted(found, key=lambda summary: (summary.scaling, summary.devices or summary.ranks)))
 
 

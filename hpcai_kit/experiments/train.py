@@ -2,15 +2,16 @@
 
 import math
 import os
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from hpcai_kit import workloads
 from hpcai_kit.errors import UsageError
+from hpcai_kit.experiments import sizing
 from hpcai_kit.experiments.launching import Run, holding, launch
 from hpcai_kit.launcher import Placement, hardware, place
 from hpcai_kit.launcher.placement import SiteName
@@ -19,14 +20,12 @@ from hpcai_kit.training import Recipe
 from hpcai_kit.training.checkpoints.checkpoint_folder import MANIFEST, finished
 from hpcai_kit.training.checkpoints.resuming import require_same_run
 from hpcai_kit.training.checkpoints.save_timer import Saving
-from hpcai_kit.training.checkpoints.state import locate
+from hpcai_kit.training.checkpoints.state import locate, saved_shapes
 from hpcai_kit.training.loop import Plan, train_rank
 from hpcai_kit.training.splitting.degrees import require_splittable
 from hpcai_kit.training.strategies import STRATEGIES
 from hpcai_kit.workloads import Workload
 from hpcai_kit.workloads.definition import require_count
-
-_LARGE_GPU_BYTES = 38 * 2**30
 
 
 def train(
@@ -61,9 +60,9 @@ def train(
     """
     recipe = as_recipe(recipe)
     where = place_recipe(recipe, ranks, nodes, site, device)
-    workload = as_workload(
-        workload, default_size(where, on_cpu="tiny"), steps=steps, batch_size=batch_size, lr=lr
-    )
+    if isinstance(workload, str):
+        workload = built_in(workload, where, checkpoints, load)
+    workload = changed(workload, steps=steps, batch_size=batch_size, lr=lr)
     if recipe.strategy == "auto" and workload.strategy and recipe.model_ranks == 1:
         recipe = replace(recipe, strategy=workload.strategy)
     plan = make_plan(workload, recipe, where, label, seed)
@@ -95,25 +94,24 @@ def as_recipe(recipe: Recipe | None) -> Recipe:
     return recipe or Recipe()
 
 
-def as_workload(workload: Workload | str, size: str, **changes: Any) -> Workload:
-    """The workload itself, or the built-in one of that name, with the changes that are not None."""
-    if isinstance(workload, str):
-        workload = workloads.workload(workload, size)
+def changed(workload: Workload, **changes: Any) -> Workload:
+    """The workload with the changes that are not None."""
     if not isinstance(workload, Workload):
         raise UsageError(f'Give a name, as "climate", or an hk.Workload, not a {type(workload).__name__}.')
     return replace(workload, **{name: value for name, value in changes.items() if value is not None})
 
 
-def default_size(where: Placement, on_cpu: str) -> str:
-    """A cluster's GPUs cannot be seen from here, so they get the size that fits any."""
-    if where.device == "cpu":
-        return on_cpu
-    local = where.site.scheduler == "local"
-    return (
-        "large"
-        if local and torch.cuda.get_device_properties(0).total_memory >= _LARGE_GPU_BYTES
-        else "medium"
-    )
+def built_in(
+    name: str,
+    where: Placement,
+    checkpoints: str | os.PathLike[str] | None,
+    load: str | os.PathLike[str] | None,
+    **options: Any,
+) -> Workload:
+    """The size of the weights that the run will start from, if there are any, or else one for its device."""
+    newest = finished(Path(checkpoints).expanduser())[-1:] if checkpoints is not None else []
+    start = newest[0] if newest else None if load is None else Path(load).expanduser().resolve()
+    return sizing.for_training(name, where, None if start is None else saved_shapes(start), **options)
 
 
 def place_recipe(
@@ -169,8 +167,12 @@ def threads_per_device(where: Placement) -> int:
     return max(1, min(share, int(asked))) if asked.isdigit() else share
 
 
-def hold(where: Placement, time: str | None) -> Any:
-    return holding(ranks=where.ranks, nodes=where.nodes, site=where.site, device=where.device, time=time)
+@contextmanager
+def hold(where: Placement, time: str | None) -> Iterator[Placement]:
+    """Queue once for a series of launches. Gives the same placement, inside its allocation."""
+    asked: dict[str, Any] = {name: getattr(where, name) for name in ("ranks", "nodes", "site", "device")}
+    with holding(**asked, time=time):
+        yield replace(where, held=place(**asked).held)
 
 
 def run_plan(plan: Plan, where: Placement, threads: int | None = None, **options: Any) -> Run:
@@ -182,7 +184,7 @@ def run_plan(plan: Plan, where: Placement, threads: int | None = None, **options
     return launch(
         train_rank,
         replace(plan, notes=notes),
-        ranks=where.ranks // plan.devices,
+        ranks=where.ranks // plan.devices + where.fake_ranks,
         nodes=where.nodes,
         site=where.site,
         device=where.device,

@@ -1,16 +1,24 @@
 """The cores and GPUs that this process may use."""
 
+import json
 import os
+import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import psutil
 
+from hpcai_kit.errors import UsageError
+from hpcai_kit.launcher import gpu_check
+
 if TYPE_CHECKING:
     import torch
 
 GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, WSL
+_MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+_CHECK_SECONDS = 300  # importing torch from a busy shared file system can take minutes
 
 
 @cache
@@ -36,12 +44,58 @@ def cores() -> int:
 
 
 def gpus() -> int:
-    """How many GPUs torch can use. Without a driver there is no need to wait for torch to say none."""
-    if not any(os.path.exists(driver) for driver in GPU_DRIVERS):
-        return 0
-    import torch
+    """How many GPUs torch can compute on. This does not initialise CUDA in the calling process."""
+    return _checked_gpus(gpu_masks())[0]
 
-    return torch.cuda.device_count()
+
+def gpu_problem() -> str | None:
+    """Why this machine's GPUs cannot be used, if it has some and they cannot."""
+    return _checked_gpus(gpu_masks())[1]
+
+
+def gpu_masks() -> tuple[str | None, ...]:
+    """The variables that choose which GPUs are visible."""
+    return tuple(map(os.environ.get, _MASKS))
+
+
+@cache
+def _checked_gpus(masks: tuple[str | None, ...]) -> tuple[int, str | None]:
+    if "" in masks or not any(os.path.exists(driver) for driver in GPU_DRIVERS):
+        return 0, None
+    command = [sys.executable, "-P", gpu_check.__file__]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=_CHECK_SECONDS)
+    except subprocess.TimeoutExpired:
+        return 0, f"CUDA did not start in {_CHECK_SECONDS} seconds"
+    except subprocess.CalledProcessError as error:
+        last_line = error.stderr.strip().rpartition("\n")[2]
+        return 0, f"torch crashed as it started CUDA: {last_line or f'exit code {error.returncode}'}"
+    count, problem = json.loads(done.stdout.splitlines()[-1])
+    return count, problem
+
+
+def hide_gpus() -> None:
+    """For a CPU rank. Otherwise `optimizer.step()` starts CUDA, which takes memory on the first GPU."""
+    for name in _MASKS:
+        if name in os.environ:
+            os.environ[f"HPCAI_{name}"] = os.environ[name]
+        os.environ[name] = ""
+
+
+def show_gpus() -> None:
+    """Undo `hide_gpus`. This works only until something has asked torch about CUDA."""
+    for name in _MASKS:
+        del os.environ[name]
+        if f"HPCAI_{name}" in os.environ:
+            os.environ[name] = os.environ.pop(f"HPCAI_{name}")
+
+
+def ranks_per_gpu() -> int:
+    """How many ranks may share each of this machine's GPUs. More than one is for checking correctness."""
+    asked = os.environ.get("HPCAI_RANKS_PER_GPU") or "1"
+    if not asked.isdecimal() or int(asked) < 1:
+        raise UsageError(f"HPCAI_RANKS_PER_GPU must be a whole number of at least 1, not {asked!r}.")
+    return int(asked)
 
 
 def device() -> "torch.device":

@@ -8,7 +8,7 @@ from typing import Any
 
 from hpcai_kit.analysis.units import counted, spell_time
 from hpcai_kit.errors import UsageError
-from hpcai_kit.launcher import reservations, sites
+from hpcai_kit.launcher import hardware, reservations, sites
 from hpcai_kit.launcher.node import mpi_commands
 from hpcai_kit.launcher.sites import Site
 from hpcai_kit.launcher.units import parse_time
@@ -27,10 +27,20 @@ class Placement:
     device: str
     notes: tuple[str, ...] = ()  # where this differs from what the user may expect
     held: "reservations.Reservation | None" = None
+    fake_ranks: int = 0  # further ranks that exist only in torch's fake process group
 
     def backend(self, asked: str | None) -> str | None:
+        if asked == "fake":
+            if not self.fake_ranks:
+                raise UsageError(
+                    'backend="fake" runs rank 0 of several alone, to measure its memory and compute time, so '
+                    "what it computes is not valid. Only hk.launch and hk.submit take it, with ranks > 1."
+                )
+            return asked
         if asked not in ("auto", "nccl", "gloo", "mpi", None):
-            raise UsageError(f'backend={asked!r} is not one of "auto", "nccl", "gloo", "mpi" and None.')
+            raise UsageError(
+                f'backend={asked!r} is not one of "auto", "nccl", "gloo", "mpi", "fake" and None.'
+            )
         if asked == "mpi" and self.site.container:
             raise UsageError('backend="mpi" cannot be used in a container. Use "nccl" or "gloo" there.')
         if asked == "mpi" and (lacking := mpi_commands.lacking(self.site.scheduler == "local")):
@@ -130,9 +140,17 @@ def place(
         notes.append(f"No cluster is in use: this machine's ranks are grouped as {nodes} nodes.")
     gpus = per_node if (held.info.device if held else where.device) == "cuda" else 0
     needed = ranks if local else ranks // nodes
+    if local and device != "cpu" and (problem := hardware.gpu_problem()):
+        problem = f"The GPUs cannot be used: {problem}. `hpcai doctor` says what to do."
+        if device == "cuda":
+            raise UsageError(problem)
+        notes.append(f"{problem} Every rank uses the CPU.")
     if device == "cuda" and needed > gpus:
         has = "this machine has" if local else f"a node of {where.name} gives"
-        raise UsageError(f'device="cuda" needs a GPU for each of {counted(needed, "rank")}; {has} {gpus}.')
+        sharing = " HPCAI_RANKS_PER_GPU lets ranks share one, to check correctness." if local and gpus else ""
+        raise UsageError(
+            f'device="cuda" needs a GPU for each of {counted(needed, "rank")}; {has} {gpus}.{sharing}'
+        )
     if device == "auto":
         device = "cuda" if needed <= gpus else "cpu"
         if 0 < gpus < needed:

@@ -61,12 +61,14 @@ class Site:
     def __repr__(self) -> str:
         where = "this machine" if self.scheduler == "local" else f"{self.name}, through {self.scheduler}"
         each = "a GPU" if self.device == "cuda" else "the CPU"
+        if self.gpus == "visible" and self.ranks > hardware.gpus():
+            each = "a shared GPU"
         return f"{where}: {counted(self.ranks, 'rank')} on {counted(self.nodes, 'node')}, each on {each}"
 
 
 def this_machine() -> Site:
     gpus = hardware.gpus()
-    ranks = gpus or min(hardware.cores(), _MOST_CPU_RANKS)
+    ranks = gpus * hardware.ranks_per_gpu() or min(hardware.cores(), _MOST_CPU_RANKS)
     return Site("local", "local", ranks_per_node=ranks, gpus="visible" if gpus else "none")
 
 

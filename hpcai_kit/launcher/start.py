@@ -57,6 +57,7 @@ def _submit(where: Placement, call: bytes | None, **info: Any) -> RunRecord:
             RunInfo(
                 ranks=where.ranks,
                 nodes=where.nodes,
+                fake_ranks=where.fake_ranks,
                 device=where.device,
                 scheduler=scheduler,
                 interface=where.site.interface,
@@ -96,18 +97,22 @@ def _check_keywords(options: Options) -> None:
         )
 
 
+def _place(options: Options, submitted: bool) -> Placement:
+    ranks, nodes = whole_number("ranks", options.get("ranks")), whole_number("nodes", options.get("nodes"))
+    fake_ranks = 0
+    if options.get("backend") == "fake":  # only rank 0 needs a device
+        ranks, nodes, fake_ranks = 1, nodes and 1, (ranks or 1) - 1
+    site, device = options.get("site"), options.get("device", "auto")
+    where = place(ranks=ranks, nodes=nodes, site=site, device=device, submitted=submitted)
+    return replace(where, fake_ranks=fake_ranks)
+
+
 def start(
     function: Callable[..., Any], args: tuple[Any, ...], options: Options, submitted: bool
 ) -> RunRecord:
     _check_keywords(options)
     _check_call(function, args)
-    where = place(
-        ranks=options.get("ranks"),
-        nodes=options.get("nodes"),
-        site=options.get("site"),
-        device=options.get("device", "auto"),
-        submitted=submitted,
-    )
+    where = _place(options, submitted)
     stall_timeout, requeue = options.get("stall_timeout"), options.get("requeue", 0)
     if stall_timeout is not None and not (isinstance(stall_timeout, int | float) and stall_timeout > 0):
         raise UsageError(f"stall_timeout is a number of seconds above 0, not {stall_timeout!r}.")

@@ -1,10 +1,14 @@
 """On CUDA the caching allocator has the last word: on the peak, and on when memory runs out."""
 
+import operator
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+from hpcai_kit.measure import torch_private
 
 
 @contextmanager
@@ -17,6 +21,17 @@ def limited(device: torch.device, budget: int) -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(before, device)
+
+
+def await_finished_collectives(seconds: float = 5) -> None:
+    """NCCL holds a finished collective's tensors until its watchdog thread has noticed, up to 0.1 s later.
+
+    DDP replaces its buckets in the second step. Without this wait, that step's peak would include both sets.
+    """
+    deadline = time.monotonic() + seconds
+    while operator.gt(*torch_private.collective_counts()) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    time.sleep(0.01)  # the watchdog counts a collective just before it lets go
 
 
 def with_allocator_peak(statement: dict[str, Any], peak: int) -> dict[str, Any]:

@@ -35,14 +35,14 @@ def peak_flops(device_name: str, dtype: torch.dtype, *, tf32: bool = False) -> f
     return None
 
 
-def _uses_tf32() -> bool:
+def uses_tf32() -> bool:
     # From torch 2.9 the setting has a new name, and reading the old one after setting the new one raises.
     precision = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
     return precision == "tf32" if precision else bool(torch.backends.cuda.matmul.allow_tf32)
 
 
 def peak_flops_of(device: torch.device, dtype: torch.dtype) -> float | None:
-    return peak_flops(_name(device), dtype, tf32=_uses_tf32()) if device.type == "cuda" else None
+    return peak_flops(_name(device), dtype, tf32=uses_tf32()) if device.type == "cuda" else None
 
 
 def device_of(model: nn.Module | None) -> torch.device:

@@ -29,7 +29,7 @@ class MemoryWatch:
         self.optimizers, self.device = optimizers, device
         self.ledger = Ledger()
         self.forward_flops: Counter[torch.dtype] = Counter()
-        self._wrappers = [m for m in self.model.modules() if isinstance(m, DistributedDataParallel)]
+        self.wrappers = [m for m in self.model.modules() if isinstance(m, DistributedDataParallel)]
         self.fake = any(torch_private.is_fake(t) for p in self._parameters() for t in self._locals(p))
         self._paused = False
         self._borrowed: dict[tuple[int, int], Block] = {}
@@ -46,12 +46,15 @@ class MemoryWatch:
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # or dynamo gives up for good
             stack.enter_context(torch_private.replaced(torch.UntypedStorage, "resize_", self._resizing))
             stack.enter_context(torch_private.around_dtensor_planning(self._pause))
-            for wrapper in self._wrappers:
+            for wrapper in self.wrappers:
                 self._count_buckets(wrapper, stack)
-            for model in [wrapper.module for wrapper in self._wrappers] or [self.model]:
+            for model in [wrapper.module for wrapper in self.wrappers] or [self.model]:
                 stack.enter_context(
                     nn.Module.register_forward_pre_hook(model, self._count_batch, with_kwargs=True)
                 )
+            for module in self.model.modules():
+                if isinstance(module, nn.DataParallel):
+                    self._follow_replicas(module.module, stack)
             self._check_budget(0)
             try:
                 with _EveryOperator(self):
@@ -73,7 +76,7 @@ class MemoryWatch:
         parameters = self._parameters()
         # ZeroRedundancyOptimizer keeps its state in an inner optimizer.
         states = [s for o in self.optimizers for s in getattr(o, "optim", o).state.values()]
-        in_buckets = any(wrapper.gradient_as_bucket_view for wrapper in self._wrappers)
+        in_buckets = any(wrapper.gradient_as_bucket_view for wrapper in self.wrappers)
         kinds = {
             "parameters": parameters,
             "gradients": [p.grad for p in parameters if p.is_leaf],
@@ -102,6 +105,22 @@ class MemoryWatch:
             wrapper.module, lambda *_: setattr(self, "_paused", False)
         )
         stack.enter_context(resume)
+
+    def _follow_replicas(self, module: nn.Module, stack: ExitStack) -> None:
+        """nn.DataParallel runs each replica on a new thread, which does not inherit the watch."""
+        watched: dict[nn.Module, ExitStack] = {}
+
+        def enter(replica: nn.Module, _: Any) -> None:  # a replica has its original's hooks
+            if replica is not module and not torch_private.dispatch_modes():
+                watched[replica] = ExitStack()
+                watched[replica].enter_context(_EveryOperator(self))
+
+        def leave(replica: nn.Module, *_: Any) -> None:
+            if replica in watched:
+                watched.pop(replica).close()
+
+        stack.enter_context(nn.Module.register_forward_pre_hook(module, enter))
+        stack.enter_context(nn.Module.register_forward_hook(module, leave, always_call=True))
 
     def _count_batch(self, _: nn.Module, args: Any, kwargs: Any) -> None:
         """A batch made before the step. It may be a view of the whole data set, so count its own elements."""
@@ -186,7 +205,7 @@ class MemoryWatch:
         """What a collective reads and writes is no activation, and may be a bucket made before the step."""
         for tensor in tensors:
             block = self.ledger.find(tensor.untyped_storage())
-            if block is None and not self._wrappers:
+            if block is None and not self.wrappers:
                 for (storage, _), batch in self._borrowed.items():
                     if storage == id(tensor.untyped_storage()):  # counted whole from here on
                         self.ledger.resize(batch, 0, from_start=True)

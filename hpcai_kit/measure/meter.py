@@ -83,6 +83,8 @@ class Meter:
         self._compiled = model is not None and torch_private.is_compiled(model)
         self._clock = Clock(devices.device_of(model))
         self._rank = dist.get_rank() if dist.is_initialized() else 0
+        among_fakes = dist.is_initialized() and dist.get_backend() == "fake"
+        self._fake_ranks = dist.get_world_size() - 1 if among_fakes else 0  # then the loss means nothing
         self._tap = Tap.shared()
         self._id = secrets.token_hex(4)
         self._events: list[records.Event] = []
@@ -97,6 +99,8 @@ class Meter:
         lazy = model is not None and any(map(nn.parameter.is_lazy, model.parameters()))
         parameters = None if lazy or model is None else sum(p.numel() for p in model.parameters())
         self.describe(label=label, parameters=parameters, **devices.describe(self._clock.device))
+        if self._fake_ranks:
+            self.describe(fake_ranks=self._fake_ranks)
         _meters.add(self)
 
     @contextmanager
@@ -114,12 +118,15 @@ class Meter:
         # Nothing but the watch can hold the CPU to a budget. It undoes compiling, so then it stops early.
         guarding = self.budget is not None and not self._clock.on_cuda
         guarding = guarding and not (self._compiled and self._count > max(self._memory_step or 0, 2))
+        # On CUDA the allocator holds it. Watching an earlier step shows where that step ran out of memory.
+        early = self.budget is not None and self._count < min(self._memory_step or 0, self._warmup + 1)
+        watching = probing or guarding or (early and not self._compiled and memory is None)
         timed = self._count > self._warmup and not probing and not tracing
         if guarding and timed:
             self._note("Timed under a CPU memory budget, whose bookkeeping slows each step.")
 
         phases = Phases(self._clock, self._previous_end)
-        collectives = Collectives(phases, may_hold_tensors=not (probing or guarding))
+        collectives = Collectives(phases, may_hold_tensors=not watching)
         step = self._step = Step(
             self._count, None if samples is None else int(samples), timed, phases, collectives
         )
@@ -130,7 +137,7 @@ class Meter:
                 stack.enter_context(cuda_memory.limited(self._clock.device, self.budget))
             if tracing:
                 stack.enter_context(self._tracing())
-            if probing or guarding:
+            if watching:
                 stack.enter_context(self._watching(step, probing=probing, guarding=guarding))
             else:
                 self._watch = None
@@ -153,7 +160,7 @@ class Meter:
         """
         if self._step is None:
             raise UsageError("Call meter.log_loss(loss) inside `with meter.step(...):`.")
-        if isinstance(loss, torch.Tensor) and torch_private.is_fake(loss):
+        if self._fake_ranks or isinstance(loss, torch.Tensor) and torch_private.is_fake(loss):
             return
         default = 1 if self._step.samples is None else self._step.samples
         self._step.add_loss(loss, float(default if weight is None else weight))
@@ -214,6 +221,8 @@ class Meter:
         watch = self._watch = self._watch or MemoryWatch(self._model, self._optimizers, device)
         allocator = self._clock.on_cuda and not watch.fake
         if allocator:
+            if watch.wrappers:
+                cuda_memory.await_finished_collectives()
             torch.cuda.reset_peak_memory_stats(device)
         if self._compiled:
             self._note("Memory was watched with compilation off; the compiled steps may need less.")
@@ -242,7 +251,7 @@ class Meter:
             dtype = max(watch.forward_flops, key=watch.forward_flops.__getitem__, default=torch.float32)
             peak = self._peak_flops or devices.peak_flops_of(device, dtype)
             report(flops_per_sample=self._flops_per_sample or counted or None, peak_flops=peak)
-        elif watch.ledger.highest > self._highest:
+        elif guarding and watch.ledger.highest > self._highest:
             report()
 
     @contextmanager

@@ -4,6 +4,7 @@ import importlib
 import math
 import pickle
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 Operator = torch._ops.OpOverload
 DispatchMode = TorchDispatchMode
 Future = torch._C.Future  # what `work.get_future()` returns
+_kernels: list[torch.library.Library] = []  # torch removes a library's kernels when it is dropped
 
 
 @contextmanager
@@ -98,6 +100,11 @@ def around_dtensor_planning(context: Callable[[], Any]) -> Iterator[None]:
 def when_backward_ends(callback: Callable[[], None]) -> None:
     """From inside a backward pass. Callbacks run in the order they were queued, and may queue more."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def dispatch_modes() -> int:
+    """How many dispatch modes are active on this thread."""
+    return torch._C._len_torch_dispatch_stack()
 
 
 def in_backward() -> bool:
@@ -188,6 +195,14 @@ def pretend_to_be_rank_zero(ranks: int) -> None:
         importlib.import_module("torch.distributed._tools.fake_collectives")
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
 
+    def all_reduce(tensors: list[Tensor], *_: Any) -> tuple[list[Tensor], Any]:
+        return tensors, finished_work(tensors).boxed()  # torch's fake one gives DDP no result to read
+
+    _kernels.append(torch.library.Library("c10d", "IMPL"))
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
+        for device in ("CPU", "CUDA"):
+            _kernels[-1].impl("allreduce_", all_reduce, device)
+
 
 def fake_tensors() -> Any:
     """A context in which new tensors have shapes and no data. Its `from_tensor` makes one of a real one."""
@@ -223,7 +238,10 @@ def group_count() -> int:
 def recent_collectives() -> tuple[list[dict[str, Any]], dict[str, int]]:
     """This rank's unfinished collectives, and how many it has called in each group where that is known."""
     logs = [log.get("entries", []) for log in _flight_recorders(entries=True)]
-    entries = [entry for log in logs for entry in log if not entry["is_p2p"]]
+    entries = [entry for log in logs for entry in log]
+    # NCCL logs a batch of sends and receives once more as a whole, under the previous collective's number.
+    messages = {(entry["process_group"], entry["op_id"]) for entry in entries if entry["is_p2p"]}
+    entries = [entry for entry in entries if (entry["process_group"], entry["op_id"]) not in messages]
     groups = dict(torch.distributed.distributed_c10d._world.pg_names)
     members = {name: torch.distributed.get_process_group_ranks(group) for group, name in groups.items()}
     # The log is a ring. Until it has wrapped round, a group that is not in it has never been used.
@@ -233,7 +251,10 @@ def recent_collectives() -> tuple[list[dict[str, Any]], dict[str, int]]:
     for entry in entries:
         group, number = entry["process_group"][0], entry["collective_seq_id"]
         called[group] = max(called.get(group, 0), number)
-        if not entry["retired"] and group in members:
+        # NCCL runs an uneven all-gather as one broadcast from each rank, and an uneven reduce-scatter as one
+        # reduce to each. These parts are logged under the number of the whole, and are never retired.
+        is_part = entry["profiling_name"].endswith("_oop")
+        if not entry["retired"] and not is_part and group in members:
             count = sum(math.prod(shape) for shape in entry["input_sizes"])
             size = f"{count:,} × {'/'.join(sorted(set(entry['input_dtypes']))).lower()}"
             op = entry["profiling_name"].partition(":")[2].strip("_")
@@ -262,6 +283,19 @@ def needs_data() -> tuple[type[Exception], ...]:
     from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 
     return DataDependentOutputException, DynamicOutputShapeException
+
+
+class SkipsStepsOnDevice:
+    """Tells a GradScaler that an optimizer unscales gradients, and skips a step that overflowed, by itself.
+
+    For any other optimizer, the scaler makes the host wait for the GPU in each step to look for overflow.
+    """
+
+    _step_supports_amp_scaling = True
+
+    def loss_scaling(self) -> dict[str, Any]:
+        """Inside `step`: the scaler's `grad_scale` and `found_inf`. Each is a tensor, or None."""
+        return {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
 
 
 def plain_name(name: str) -> str:

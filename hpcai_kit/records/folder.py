@@ -25,6 +25,7 @@ class RunInfo:
     name: str
     ranks: int
     nodes: int = 1
+    fake_ranks: int = 0  # with the backend "fake": further ranks of the group, which do not run
     device: str = "cpu"  # "cpu" or "cuda"
     backend: str | None = "gloo"  # None: the function makes its own process group
     threads: int | None = None  # per rank; None: an equal share of the node's cores
@@ -101,6 +102,11 @@ class RunRecord:
     @property
     def id(self) -> str:
         return self.folder.name
+
+    @property
+    def device_name(self) -> str:
+        """Of rank 0's GPU or CPU; empty until that rank has started."""
+        return str((self.last(0, "started") or {}).get("device_name", ""))
 
     def rank_file(self, rank: int, suffix: str) -> Path:
         return self.folder / "ranks" / f"{rank}.{suffix}"

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -53,11 +53,15 @@ def batch_norms(module: nn.Module) -> list[nn.Module]:
 
 def checkpoint_block(block: nn.Module, selective: bool) -> None:
     """Make `block` drop its activations, and compute them again when the backward pass needs them."""
-    plain = type(block)
+    # A subclass, not a wrapper: the block keeps its attributes, and its parameters keep their names.
+    block.__class__ = _checkpointed(type(block), selective, bool(batch_norms(block)))
+
+
+@cache  # torch.compile shares one program between blocks only if they have the same class
+def _checkpointed(plain: type[nn.Module], selective: bool, keeps_statistics: bool) -> type[nn.Module]:
     options: dict[str, Any] = (
         {"context_fn": partial(create_selective_checkpoint_contexts, _WORTH_KEEPING)} if selective else {}
     )
-    keeps_statistics = bool(batch_norms(block))
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         run: Callable[..., Any] = partial(plain.forward, self, **kwargs)
@@ -67,8 +71,7 @@ def checkpoint_block(block: nn.Module, selective: bool) -> None:
             run = _counting_the_batch_once(self, run)
         return checkpoint(run, *args, use_reentrant=False, **options)
 
-    # A subclass, not a wrapper: the block keeps its attributes, and its parameters keep their names.
-    block.__class__ = type(plain.__name__, (plain,), {"forward": forward})
+    return type(plain.__name__, (plain,), {"forward": forward})
 
 
 def _counting_the_batch_once(block: nn.Module, run: Callable[..., Any]) -> Callable[..., Any]:

@@ -45,7 +45,8 @@ def _call(trainer: Trainer, function: Any, indices: list[int]) -> Any:
     batch = to_device(workload.fetch(workload.held_out, indices), trainer.device)
     trainer.model.eval()
     try:
-        with autocast(trainer.recipe.precision, trainer.device):
+        # Compiling again, for each size of batch without gradients, would take far longer than it saves.
+        with autocast(trainer.recipe.precision, trainer.device), torch.compiler.set_stance("force_eager"):
             if trainer.recipe.sharded or trainer.pipeline:
                 return trainer.parallel(function, batch)
             return function(trainer.model, batch)  # nothing to gather first

@@ -12,6 +12,8 @@ from torch import nn
 
 from hpcai_kit import launcher
 from hpcai_kit.measure import Meter
+from hpcai_kit.measure.devices import uses_tf32
+from hpcai_kit.measure.gpu_speed import half_precision, has_tf32
 from hpcai_kit.records import emit, run_folder
 from hpcai_kit.training.batches import global_batches, load, pieces
 from hpcai_kit.training.blocks import batch_norms
@@ -117,8 +119,12 @@ def describe(plan: Plan, device: torch.device) -> dict[str, Any]:
     on_threads = data_parallel.STAND_IN if plan.devices > 1 and device.type == "cpu" else None
     if recipe.strategy == "dp" and plan.devices == 1:
         notes.append("With one device, DP has nothing to share out.")
-    if recipe.precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported(False):
+    if recipe.precision == "bf16" and half_precision(device) != "bf16":
         notes.append("This GPU only emulates bf16. fp16 is faster on it.")
+    if recipe.tf32 and not has_tf32(device):
+        notes.append("This device has no TF32, so it multiplies in fp32.")
+    # The notebook's own setting reaches the ranks, so TF32 may be on without the recipe asking for it.
+    recipe = replace(recipe, tf32=has_tf32(device) and (recipe.tf32 or uses_tf32()))
     if recipe.shard_ranks == dist.get_world_size() // recipe.model_ranks:
         notes.append("All ranks share one copy of the model, so this HSDP is FSDP.")
     return {

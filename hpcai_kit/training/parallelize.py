@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from hpcai_kit.errors import UsageError
+from hpcai_kit.measure.gpu_speed import has_tf32
 from hpcai_kit.training.blocks import checkpoint_block, find_blocks, untied
 from hpcai_kit.training.recipe import Recipe
 from hpcai_kit.training.splitting.degrees import make_mesh
@@ -42,6 +43,8 @@ def parallelize(
     devices: int = 1,  # that this process drives: more than one only under "dp"
 ) -> nn.Module:
     """Split, checkpoint, compile, then distribute. `model` changes in place; the result is a `Caller`."""
+    if recipe.tf32 and has_tf32(device):
+        torch.set_float32_matmul_precision("high")
     blocks = find_blocks(model) if blocks is None else list(blocks)
     caller = Caller(model)
     root: nn.Module = caller  # what is called for a forward pass in training

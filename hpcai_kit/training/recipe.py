@@ -31,6 +31,7 @@ class Recipe:
     optimizer: str = "adamw"  # or "sgd"
     schedule: str = "constant"  # of the learning rate; "cosine" lowers it towards zero at the last step
     warmup: int = 0  # steps over which the learning rate first rises
+    tf32: bool = False  # multiply fp32 matrices on tensor cores, on NVIDIA GPUs from Ampere on
     compile: bool = False
     workers: int = 0  # loader processes per rank
     memory_budget: int | str | None = None  # per rank: bytes, or text such as "200MiB"
@@ -55,7 +56,7 @@ class Recipe:
         require_count("accumulation", self.accumulation)
         require_count("workers", self.workers, least=0)
         require_count("warmup", self.warmup, least=0)
-        for name in ("compile", "sequence_parallel"):
+        for name in ("tf32", "compile", "sequence_parallel"):
             if not isinstance(getattr(self, name), bool):
                 raise UsageError(f"{name} must be True or False; got {getattr(self, name)!r}.")
         if self.clip is not None:
@@ -126,6 +127,7 @@ class Recipe:
             f"TP {self.tp}": self.tp > 1,
             "SP": self.sequence_parallel,
             f"PP {self.pp} ({order})": self.pp > 1,
+            "TF32": self.tf32,
             self.precision: self.precision != "fp32",
             "checkpointing": self.activation_checkpointing == "full",
             "selective checkpointing": self.activation_checkpointing == "selective",

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 
+from hpcai_kit.analysis.summary import source_of
 from hpcai_kit.analysis.units import counted, format_seconds
 from hpcai_kit.records.results import Hardware, Rules, Score, Submission
 from hpcai_kit.views.tables import Table
@@ -47,7 +48,7 @@ def comparison(scores: Sequence[Score]) -> Table:
         speed_up = f"{first / score.seconds:.2f}×" if first and score.seconds else "–"
         rows.append([plain(score.label), spread(score), str(score.ranks), time_of(score), speed_up])
     places = "; ".join(dict.fromkeys(heading(score.hardware) for score in scores))
-    notes = [goal(scores[0].rules), f"Measured on {places}."]
+    notes = [goal(scores[0].rules), f"{source_of(scores[0].hardware.device_name).capitalize()} on {places}."]
     return Table(["entry", "each seed", "ranks", "time", "speed-up"], rows, notes)
 
 

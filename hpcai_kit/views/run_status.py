@@ -15,6 +15,7 @@ _MOST_ROWS = 16
 def shape(info: RunInfo) -> str:
     """For example "8 ranks on 2 nodes, GPU, nccl"."""
     nodes = f" on {info.nodes} nodes" if info.nodes > 1 else ""
+    nodes += f" of {info.ranks + info.fake_ranks}" if info.fake_ranks else ""
     parts = [counted(info.ranks, "rank") + nodes, "GPU" if info.device == "cuda" else "CPU", info.backend]
     return ", ".join(part for part in parts if part)
 

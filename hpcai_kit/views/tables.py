@@ -6,7 +6,7 @@ from html import escape
 from typing import Any
 
 from hpcai_kit.analysis import Summary
-from hpcai_kit.analysis.describe import collect, hardware, provenance
+from hpcai_kit.analysis.describe import NOT_REAL_SPEED, collect, hardware, provenance
 from hpcai_kit.analysis.units import format_bytes, format_seconds, number
 
 _MISSING = "–"
@@ -15,6 +15,10 @@ _TEXT_COLUMNS = 2  # these are set flush left, and the numbers after them flush 
 
 def _step(run: Summary) -> str | None:
     return None if run.step_s is None else format_seconds(run.step_s) + ("*" if run.stand_in else "")
+
+
+def _throughput(run: Summary) -> str | None:
+    return None if run.samples_per_s is None else number(run.samples_per_s) + ("*" if run.stand_in else "")
 
 
 def _peak(run: Summary) -> str | None:
@@ -39,7 +43,7 @@ _COLUMNS: dict[str, Callable[[Summary], str | None]] = {
     "batch/device": lambda run: None if run.batch_per_device is None else f"{run.batch_per_device:,}",
     "peak/device": _peak,
     "step": _step,
-    "samples/s": lambda run: None if run.samples_per_s is None else number(run.samples_per_s),
+    "samples/s": _throughput,
     "MFU": lambda run: None if run.mfu is None else f"{run.mfu:.1%}",
     "bubble (ideal)": _bubble,
     "last loss": _loss,
@@ -102,7 +106,7 @@ def table(*runs: Any) -> Table:
             columns[f"{name} " if name in _COLUMNS else name] = cells
     kept = {name: cells for name, cells in columns.items() if any(cell is not None for cell in cells)}
     rows = [[_MISSING if cell is None else cell for cell in row] for row in zip(*kept.values(), strict=True)]
-    footnotes = [f"* {text}" if "Stand-in: " in text else text for text in provenance(found)]
+    footnotes = [f"* {text}" if NOT_REAL_SPEED in text else text for text in provenance(found)]
     footnotes += [f"The same in each: {', '.join(constant)}."] if constant else []
     return Table(list(kept), rows, footnotes)
 

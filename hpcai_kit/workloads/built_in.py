@@ -8,6 +8,7 @@ from typing import Any
 from hpcai_kit.errors import UsageError
 from hpcai_kit.workloads import bert, climate, dlrm, gpt
 from hpcai_kit.workloads.definition import Workload, require_count
+from hpcai_kit.workloads.squad import LENGTH
 
 
 @dataclass(frozen=True)
@@ -15,12 +16,13 @@ class BuiltIn:
     make: Callable[..., Workload]  # of a size, the user's data or None, and the options that were given
     sizes: dict[str, Any]  # "tiny", "small", "medium" and "large" at least; each has a width and a depth
     options: tuple[str, ...] = ()
+    sequence: Callable[[Any], int] | None = None  # a transformer's tokens per sample, at a size
 
 
 BUILT_IN = {
-    "climate": BuiltIn(climate.climate, climate.SIZES, ("variable",)),
-    "gpt": BuiltIn(gpt.gpt, gpt.SIZES),
-    "bert": BuiltIn(bert.bert, bert.SIZES),
+    "climate": BuiltIn(climate.climate, climate.SIZES, ("variable",), climate.sequence),
+    "gpt": BuiltIn(gpt.gpt, gpt.SIZES, sequence=gpt.sequence),
+    "bert": BuiltIn(bert.bert, bert.SIZES, sequence=lambda size: LENGTH),
     "dlrm": BuiltIn(dlrm.dlrm, dlrm.SIZES, ("label", "categories", "ignore")),
 }
 
@@ -39,7 +41,7 @@ def workload(
 ) -> Workload:
     """The "climate" downscaler, a byte-level "gpt", "bert" or the recommender "dlrm", ready for any loop.
 
-    `size` is "tiny", "small", "medium", "large" or "7b"; `width` and `depth` override its shape.
+    `size` is "tiny", "small", "medium", "large", "xlarge" or "7b"; `width` and `depth` override its shape.
     `data` is your own NetCDF file (with `variable`, if it holds several), text file or table.
     A table's `label` column is predicted, its `categories` are not read as numbers, and `ignore` is left out.
 

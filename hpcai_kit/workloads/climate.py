@@ -21,6 +21,7 @@ SIZES = {
     "small": Size(width=192, depth=4, batch_size=16, lr=5e-4, steps=200),  # shows every saving on a laptop
     "medium": Size(width=512, depth=8, batch_size=32, lr=5e-4, steps=300),  # a GPU of 8 GiB
     "large": Size(width=1024, depth=16, batch_size=64, lr=3e-4, steps=300),  # a GPU of 40 GiB, or an H100
+    "xlarge": Size(width=2560, depth=8, batch_size=64, lr=1e-4, steps=300),  # several GPUs of 80 GiB
     "7b": Size(width=4096, depth=35, batch_size=512, lr=1e-4, steps=300),  # for dry runs
 }
 
@@ -107,13 +108,21 @@ def _built_in() -> Fields:
     return met_office_fields()
 
 
+def _patch(size: Size) -> int:
+    return 4 if size.width < 512 else 2  # four times the tokens, to keep a GPU busy
+
+
+def sequence(size: Size) -> int:
+    """Tokens per sample, on the built-in grid."""
+    return 36 * 48 // _patch(size) ** 2
+
+
 def climate(size: Size, data: Source, variable: str | None = None) -> Workload:
     if variable is not None and data is None:
         raise UsageError("A variable is chosen from a NetCDF file: give one as the climate workload's data.")
     fields = user_fields(path, variable) if (path := one_file(data)) else _built_in()
-    patch = 4 if size.width < 512 else 2  # four times the tokens, to keep a GPU busy
     return Workload(
-        partial(Downscaler, size.width, size.depth, fields.grid, patch),
+        partial(Downscaler, size.width, size.depth, fields.grid, _patch(size)),
         fields.train,
         loss,
         batch_size=size.batch_size,

@@ -22,6 +22,7 @@ class Size:
     batch_size: int = 1024
     lr: float = 3e-3
     steps: int = 250  # once through the flights: in a second epoch the tables learn rare values by heart
+    least_rows: int = 0  # of each table; the rows that no value uses cost memory and traffic all the same
 
 
 SIZES = {
@@ -29,6 +30,7 @@ SIZES = {
     "small": Size(width=32, depth=2, hidden=128),
     "medium": Size(width=64, depth=3, hidden=256),
     "large": Size(width=128, depth=4, hidden=512),
+    "padded": Size(width=16, depth=2, hidden=64, least_rows=2**20),  # "tiny", with tables of production size
 }
 
 
@@ -111,8 +113,9 @@ def dlrm(
 ) -> Workload:
     table = tabular.open_table(data, label, categories, ignore)
     rows = table.train
+    cardinalities = [max(count, size.least_rows) for count in rows.cardinalities]
     return Workload(
-        partial(DLRM, len(rows.dense_names), rows.cardinalities, size.width, size.hidden, size.depth),
+        partial(DLRM, len(rows.dense_names), cardinalities, size.width, size.hidden, size.depth),
         rows,
         loss,
         batch_size=size.batch_size,

@@ -17,6 +17,7 @@ SIZES = {
     "small": Size(width=192, depth=4, batch_size=16, lr=1e-3, steps=150),
     "medium": Size(width=512, depth=8, batch_size=16, lr=6e-4, steps=300),  # a GPU of 8 GiB
     "large": Size(width=2048, depth=12, batch_size=8, lr=2e-4, steps=300),  # a GPU of 40 GiB, or an H100
+    "xlarge": Size(width=3072, depth=8, batch_size=8, lr=1e-4, steps=300),  # several GPUs of 80 GiB
     "7b": Size(width=4096, depth=35, batch_size=64, lr=1e-4, steps=300),  # for dry runs
 }
 
@@ -63,8 +64,12 @@ def score(model: nn.Module, batch: Batch) -> Scores:
     return {"held_out_loss": losses, "bits_per_byte": losses / math.log(2)}
 
 
+def sequence(size: Size) -> int:
+    return 128 if size.width < 512 else min(2 * size.width, 2048)
+
+
 def gpt(size: Size, data: Source) -> Workload:
-    context = 128 if size.width < 512 else min(2 * size.width, 2048)
+    context = sequence(size)
     train, held_out = passages(one_file(data), context)
     return Workload(
         partial(GPT, size.width, size.depth, context),

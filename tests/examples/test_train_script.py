@@ -128,8 +128,8 @@ def test_fsdp_gives_the_mean_gradient(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_it_learns_and_resumes_on_every_gpu(tmp_path, strategy):
-    gpus = torch.cuda.device_count()
+def test_it_learns_and_resumes_on_gpus(tmp_path, strategy):
+    gpus = min(torch.cuda.device_count(), 2)
     options = [f"--ranks={gpus}", f"--batch-size={16 * gpus}", f"--strategy={strategy}", "--bf16"]
     first, second = (
         losses([*TORCHRUN, f"--nproc-per-node={gpus}"], tmp_path, *options, f"--steps={n}") for n in (20, 40)

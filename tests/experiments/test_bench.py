@@ -211,6 +211,12 @@ def test_the_command_runs_bert(tmp_path):
 
 @pytest.mark.gpu
 def test_on_a_gpu():
-    report = hk.bench(size="tiny", ranks=1, seconds=2, repeats=3, quiet=True)
+    report = hk.bench("gpt", size="tiny", ranks=1, warmup=2, steps=2, repeats=2, quiet=True)
     assert report.compile and report.precision in ("bf16", "fp16")
+    assert report.source == ("emulated" if "Emulated" in report.device_name else "measured")
+
+
+@pytest.mark.real_gpu
+def test_a_gpu_reports_its_energy_and_temperature():
+    report = hk.bench(size="tiny", compile=False, ranks=1, seconds=2, repeats=3, quiet=True)
     assert report.joules_per_sequence and report.temperature_c

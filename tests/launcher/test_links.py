@@ -63,7 +63,7 @@ def test_a_comparison_that_cannot_work_is_refused(options):
         hk.compare_backends(**options)
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_nccl_names_its_transport():
     if hk.site().ranks < 2:
         pytest.skip("needs two GPUs")

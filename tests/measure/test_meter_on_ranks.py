@@ -56,7 +56,7 @@ def every_case():
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def found(request):
-    if request.param == "cuda" and torch.cuda.device_count() < 2:
+    if request.param == "cuda" and hk.site().ranks < 2:
         pytest.skip("needs two CUDA devices")
     run = hk.launch(every_case, ranks=2, device=request.param, quiet=True)
     assert run.summary.label == "messages"

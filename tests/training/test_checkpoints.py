@@ -96,7 +96,7 @@ def test_one_curve_through_every_strategy_and_number_of_ranks(tmp_path):
 )
 def test_dropout_batch_norm_and_the_loss_scale_go_on_exactly(tmp_path, recipe, device):
     workload = small(lambda: nn.Dropout(0.3), lambda: nn.BatchNorm1d(5))
-    options = {"device": device, "ranks": 2 if device == "cpu" else min(2, torch.cuda.device_count())}
+    options = {"device": device, "ranks": 2 if device == "cpu" else min(2, hk.site().ranks)}
     unbroken = train(workload, recipe, checkpoints=tmp_path / "a", **options)
     train(workload, recipe, checkpoints=tmp_path / "b", steps=5, **options)
     resumed = train(workload, recipe, checkpoints=tmp_path / "b", **options)

@@ -132,4 +132,5 @@ def test_gradients_equal_one_process(strategy, count, case):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_gradients_on_gpus_equal_one_cpu_process(strategy, case):
-    assert_same_gradients(strategy, min(torch.cuda.device_count(), 4), case, "cuda")
+    gpus = torch.cuda.device_count() if strategy == "dp" else hk.site().ranks  # ranks may share a GPU
+    assert_same_gradients(strategy, min(gpus, 4), case, "cuda")

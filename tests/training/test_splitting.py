@@ -113,7 +113,7 @@ def assert_same_gradients(results, cases):
     ],
 )
 def test_gradients_equal_one_process(cases, device):
-    if device == "cuda" and torch.cuda.device_count() < 4:
+    if device == "cuda" and hk.site().ranks < 4:
         pytest.skip("needs four GPUs")
     run = hk.launch(all_errors, cases, ranks=4, device=device, threads=1, quiet=True)
     assert_same_gradients(run.results, cases)

@@ -151,7 +151,7 @@ def test_each_table_is_on_one_rank_and_gradients_equal_one_process(ranks, case):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
 def test_gradients_on_gpus_equal_one_cpu_process(case):
-    assert_same_gradients(measured(min(torch.cuda.device_count(), 4), "cuda"), case)
+    assert_same_gradients(measured(min(hk.site().ranks, 4), "cuda"), case)
 
 
 @pytest.mark.parametrize("held_out", [37, 3])

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from hpcai_kit.analysis.bench.report import DeviceRow, Repeat, Report
+from hpcai_kit.analysis.summary import source_of
 from hpcai_kit.analysis.telemetry import RankTelemetry, mean_power, missing_readings, read_telemetry
 from hpcai_kit.errors import KitError
 from hpcai_kit.records import Event, RunRecord
@@ -40,6 +41,7 @@ def report_of(record: RunRecord) -> Report:
         created=events[0]["time"],
         run_id=record.id,
         **work,
+        source=source_of(rows[0].name),
         device=record.info.device,
         device_name=_joined(row.name for row in rows),
         nodes=record.info.nodes,

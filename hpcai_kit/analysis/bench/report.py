@@ -70,7 +70,7 @@ class Report:
     label: str
     devices: int
     repeats: list[Repeat]
-    source: str = "measured"  # or "recorded": someone else's figures
+    source: str = "measured"  # or "recorded" (someone else's figures), or "emulated"
     created: float | None = None
     run_id: str | None = None
     stand_in: str | None = None

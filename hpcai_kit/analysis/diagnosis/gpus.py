@@ -102,7 +102,7 @@ def _shared(
         others = [set(sample.get("other_pids", ())) for sample in seen if sample.get("own_process_seen")]
         lasting = {pid for pid in set().union(*others) if 2 * sum(pid in s for s in others) > len(others)}
         guests = [other.rank for pid, other in neighbours.items() if pid in lasting and other.gpu in idle]
-        strangers = lasting - neighbours.keys()
+        strangers = lasting - neighbours.keys() - set(rank.machine.get("ancestors", ()))
         if len(together := sorted({*twins, *guests})) > 1:
             evidence = f"{spell_ranks(together).capitalize()} compute on one GPU, so they take turns."
             remedy = (

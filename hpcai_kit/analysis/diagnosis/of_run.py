@@ -139,7 +139,7 @@ def _notes(
     if steps is None:
         yield _NO_STEPS
     elif stand_in := steps.setup.get("stand_in"):
-        yield f"Stand-in: {stand_in}."
+        yield f"Not the real speed: {stand_in}."
     if steps and len(steps.ranks) > 1 and not steps.communication.any():
         yield "The ranks never communicate in a step, so each trains a model of its own."
     if not any(rank.rate("main_wait_s") is not None for rank in sensors):

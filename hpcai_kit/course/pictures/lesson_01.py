@@ -5,6 +5,7 @@ from statistics import median
 
 from matplotlib.figure import Figure
 
+from hpcai_kit.analysis.describe import origin
 from hpcai_kit.analysis.units import format_bytes, format_seconds
 from hpcai_kit.course.pictures.memory_bars import stacked_bars
 from hpcai_kit.views.plots import look
@@ -20,7 +21,7 @@ def stopwatch(returned: Sequence[float], finished: Sequence[float], device: str)
     """Each step's seconds, by a clock read before and after waiting for the device."""
     usual = median(finished[2:])
     headline = f"The first step takes {format_seconds(finished[0])}; later ones take {format_seconds(usual)}"
-    figure = look.new_plot((8.5, 2.8), headline, [], how=f"Measured on {device}.")
+    figure = look.new_plot((8.5, 2.8), headline, [], how=f"{origin(device)}.")
     axes = figure.subplots()
     steps = range(1, len(finished) + 1)
     axes.bar(steps, [1000 * s for s in finished], 0.65, color=look.SKY, label="the device has finished")

@@ -9,6 +9,7 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from hpcai_kit.analysis.describe import origin
 from hpcai_kit.views.plots import look
 
 SHARED = ("forward", "backward")  # in every other phase, only the first device has anything to compute
@@ -56,9 +57,9 @@ def timeline(one: Stopwatch, several: Stopwatch) -> Figure:
     unshared = sum(ms for phase, ms in together.items() if phase not in SHARED)
     first = several.devices[0]
     where = (
-        f"Measured on {torch.cuda.get_device_name(first)}."
+        f"{origin(torch.cuda.get_device_name(first))}."
         if first.type == "cuda"
-        else "Measured on a stand-in: each device is a CPU thread."
+        else "Measured on the CPU: each device is a thread."
     )
     waiting = Patch(facecolor="white", edgecolor=look.GREY, hatch="xxx", label="not computing")
     figure = look.new_plot(

@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
+from hpcai_kit.analysis.describe import origin
 from hpcai_kit.analysis.units import format_bytes, format_seconds
 from hpcai_kit.experiments.launching import Run
 from hpcai_kit.views.plots import look
@@ -85,7 +86,7 @@ def message_cost(sizes: Sequence[int], run: Run) -> Figure:
         f"A tiny all-reduce takes {format_seconds(latency)}; the largest "
         f"runs at {format_bytes(1 / per_byte)} a second",
         [],
-        how=f"Measured on {info.ranks} {info.device.upper()} ranks, "
+        how=f"{origin(run.record.device_name)}: {info.ranks} ranks, "
         f"{info.ranks_per_node} a node, with {info.backend}. "
         f"Median and quartiles of {seconds.shape[1]} calls. The dashed lines go through its two ends.",
     )

@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from hpcai_kit.analysis.describe import origin
 from hpcai_kit.analysis.units import number
 from hpcai_kit.experiments.launching import Run
 from hpcai_kit.views.plots import look
@@ -17,14 +18,14 @@ _LATENCY_S, _RANKS, _BUSY = 100e-6, 16, 0.8
 def cures(runs: Mapping[str, Run], predicted: Sequence[float | None]) -> Figure:
     """The first run had the real link, the second the slow one, and the others a cure for it."""
     speeds = [run.results[0]["samples/s"] for run in runs.values()]
-    info = next(iter(runs.values())).record.info
+    record = next(iter(runs.values())).record
     figure = look.new_plot(
         (8.5, 0.5 * len(runs) + 0.6),
         f"The slow link leaves {speeds[1] / speeds[0]:.0%} of the speed, "
         f"and the best cure gains {look.times(max(speeds[2:]) / speeds[1])}",
         [],
-        how=f"Bars: measured on {info.ranks} {info.device.upper()} ranks with {info.backend}. "
-        "Hatched: a stand-in for a slow link, made by waiting in a hook.",
+        how=f"{origin(record.device_name)}: {record.info.ranks} ranks with {record.info.backend}. "
+        "Hatched: a slow link, emulated by waiting in a hook.",
     )
     axes = figure.subplots()
     for row, (speed, guess) in enumerate(zip(speeds, predicted, strict=True)):

@@ -5,6 +5,7 @@ from statistics import fmean, median
 
 from matplotlib.figure import Figure
 
+from hpcai_kit.analysis.describe import origin
 from hpcai_kit.views.plots import look
 
 System = Mapping[str, float]  # "rate", "gpus" and "rated_w"
@@ -15,7 +16,7 @@ def step_times(seconds: Sequence[float], device: str) -> Figure:
     milliseconds = [1000 * value for value in seconds]
     typical, mean = median(milliseconds), fmean(milliseconds)
     title = f"The first step took {look.times(milliseconds[0] / typical)} as long as a typical one"
-    figure = look.new_plot((8.5, 2.8), title, [], how=f"Measured on {device.upper()}, on rank 0.")
+    figure = look.new_plot((8.5, 2.8), title, [], how=f"{origin(device)}, on rank 0.")
     axes, steps = figure.subplots(), range(1, len(seconds) + 1)
     axes.bar(steps, milliseconds, color=[look.ORANGE] + [look.SKY] * (len(seconds) - 1))
     axes.axhline(mean, color=look.RED, lw=1.5, label=f"mean of all: {mean:.1f} ms")

@@ -11,11 +11,11 @@ from hpcai_kit import workloads
 from hpcai_kit.analysis.bench.from_run import report_of
 from hpcai_kit.analysis.units import counted
 from hpcai_kit.errors import KitError, UsageError
-from hpcai_kit.experiments import train
+from hpcai_kit.experiments import sizing, train
 from hpcai_kit.experiments.bench import largest
 from hpcai_kit.experiments.bench.rank import Method, bench_rank
 from hpcai_kit.experiments.launching import Run, launch
-from hpcai_kit.launcher import RunFailed
+from hpcai_kit.launcher import Placement, RunFailed
 from hpcai_kit.launcher.placement import SiteName
 from hpcai_kit.training import Recipe
 from hpcai_kit.views import live
@@ -81,7 +81,7 @@ def bench(
         )
     method = _method(warmup, repeats, steps, seconds, on_gpu, best_precision)
     where.backend(backend)
-    workload, facts = _workload(workload, size, data, on_gpu)
+    workload, facts = _workload(workload, size, data, where)
     if recipe.strategy == "auto" and workload.strategy:
         recipe = replace(recipe, strategy=workload.strategy)
     share = workload.batch_size if batch_per_device is None else batch_per_device
@@ -139,18 +139,16 @@ def _method(
 
 
 def _workload(
-    workload: Workload | str, size: str | None, data: str | os.PathLike[str] | None, on_gpu: bool
+    workload: Workload | str, size: str | None, data: str | os.PathLike[str] | None, where: Placement
 ) -> tuple[Workload, dict[str, Any]]:
     """And what tells its work from another's."""
     if not isinstance(workload, str):
         if size is not None or data is not None:
             raise UsageError("size and data belong to a built-in workload, given by its name.")
-        workload = train.as_workload(workload, "")
+        workload = train.changed(workload)
         origin = counted(len(workload.data), "sample")
     else:
-        # The same size on every GPU, whatever its memory, or their reports could not be compared.
-        size = size or ("tiny" if not on_gpu else "large" if workload == "bert" else "medium")
-        workload = workloads.workload(workload, size, data=data)
+        workload = workloads.workload(workload, size or sizing.for_benchmark(workload, where), data=data)
         origin = "generated" if workload.name == "bert" else "built in"
         if data is not None and (path := Path(data).expanduser()).is_file():
             with path.open("rb") as file:  # by content, as sites name their copies differently

@@ -18,6 +18,7 @@ import hpcai_kit
 from hpcai_kit import launcher
 from hpcai_kit.analysis.units import format_bytes
 from hpcai_kit.measure import Meter, cuda_memory, devices, telemetry
+from hpcai_kit.measure.gpu_speed import half_precision
 from hpcai_kit.records import emit
 from hpcai_kit.training.batches import global_batches, load, pieces
 from hpcai_kit.training.loop import Plan, describe
@@ -78,7 +79,7 @@ def bench_rank(plan: Plan, method: Method, facts: dict[str, Any]) -> None:
     device, budget = launcher.device(), plan.recipe.budget_bytes
     on_gpu = device.type == "cuda"
     if on_gpu and method.best_precision:
-        has_bf16 = _agreed(torch.cuda.is_bf16_supported(False), dist.ReduceOp.MIN)
+        has_bf16 = _agreed(half_precision(launcher.device()) == "bf16", dist.ReduceOp.MIN)
         plan = replace(plan, recipe=replace(plan.recipe, precision="bf16" if has_bf16 else "fp16"))
     with ExitStack() as stack:
         stack.enter_context(precision_stand_in(plan.recipe.precision))

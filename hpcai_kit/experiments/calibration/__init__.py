@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, replace
 
+from hpcai_kit.analysis.summary import source_of
 from hpcai_kit.analysis.units import format_bytes, format_seconds
 from hpcai_kit.errors import UsageError
 from hpcai_kit.experiments import train
@@ -46,9 +47,13 @@ class Calibration:
         notes = "".join(f"# {note}\n" for note in self._notes())
         train.writable(path).write_text(notes + cluster_toml(self.cluster), encoding="utf-8")
 
+    @property
+    def _source(self) -> str:
+        return source_of(self.cluster.device.name)
+
     def _notes(self) -> list[str]:
         cluster = self.cluster
-        notes = [f"Measured on {cluster}, with layers in {self.precision}."]
+        notes = [f"{self._source.capitalize()} on {cluster}, with layers in {self.precision}."]
         if cluster.gpus_per_node == 1:
             notes.append("One rank a node: the link within a node was not measured.")
         if cluster.nodes == 1:
@@ -72,7 +77,7 @@ class Calibration:
                 rows.append(
                     [name, f"{format_bytes(link.bandwidth)}/s, {format_seconds(link.latency_s)} a hop"]
                 )
-        return Table(["one rank's", "measured"], rows, self._notes())
+        return Table(["one rank's", self._source], rows, self._notes())
 
     def __repr__(self) -> str:
         return repr(self._table())
@@ -93,12 +98,12 @@ def calibrate(
 ) -> Calibration:
     """Time kernels, collectives and a few layers on all ranks at once, and fit the planner to them.
 
-    `precision` is that of the runs to predict: "fp32" on CPUs and "bf16" on GPUs unless given. Each probe is
-    timed `rounds` times. The other arguments are `hk.launch`'s. It takes seconds, and queues once.
+    `precision` is that of the runs to predict: by default "fp32" on CPUs, and the GPU's 16-bit format. Each
+    probe is timed `rounds` times. The other arguments are `hk.launch`'s. It takes seconds, and queues once.
     """
     require_count("rounds", rounds)
     where = place(ranks=ranks, nodes=nodes, site=site, device=device)
-    precision = Recipe(precision=precision or ("fp32" if where.device == "cpu" else "bf16")).precision
+    precision = precision and Recipe(precision=precision).precision
     run = launch(
         probe,
         precision,
@@ -112,5 +117,5 @@ def calibrate(
         name="calibration",
         quiet=True,
     )
-    times, name, memory = run.results[0]
-    return Calibration(solve(times, where, precision, name, memory), precision)
+    times, name, memory, used = run.results[0]
+    return Calibration(solve(times, where, used, name, memory), used)

@@ -18,7 +18,9 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from hpcai_kit import launcher
+from hpcai_kit.analysis.summary import source_of
 from hpcai_kit.measure.devices import describe
+from hpcai_kit.measure.gpu_speed import half_precision
 from hpcai_kit.training import Recipe
 from hpcai_kit.training.precision import DTYPES, precision_stand_in
 from hpcai_kit.training.trainer import Trainer
@@ -141,10 +143,19 @@ def _seconds(work: Work, precision: str, device: torch.device) -> float:
         return time.perf_counter() - began
 
 
-def probe(precision: str, nodes: int, rounds: int) -> tuple[dict[str, float], str, float]:
-    """Each probe's median seconds on its slowest rank; the device's name; and a rank's bytes of memory."""
+def sizes_for(kind: str, name: str) -> Sizes:
+    return SIZES["cpu" if source_of(name) == "emulated" else kind]
+
+
+def probe(precision: str | None, nodes: int, rounds: int) -> tuple[dict[str, float], str, float, str]:
+    """Each probe's median seconds on its slowest rank; the device's name and memory; and the precision."""
     device = launcher.device()
-    sizes, low = SIZES[device.type], "bf16" if precision == "fp32" else precision
+    device_name = describe(device)["device_name"]
+    precision = precision or ("fp32" if device.type == "cpu" else half_precision(device))
+    sizes, low = (
+        sizes_for(device.type, device_name),
+        half_precision(device) if precision == "fp32" else precision,
+    )
     with precision_stand_in(low):
         work = _kernels(sizes, precision, low, device) | _collectives(sizes, nodes, device)
     for name, stack in stacks(sizes, dist.get_world_size(), nodes).items():
@@ -162,4 +173,4 @@ def probe(precision: str, nodes: int, rounds: int) -> tuple[dict[str, float], st
         memory = torch.cuda.get_device_properties(device).total_memory
     else:
         memory = psutil.virtual_memory().total * nodes / dist.get_world_size()
-    return medians, describe(device)["device_name"], memory
+    return medians, device_name, memory, precision

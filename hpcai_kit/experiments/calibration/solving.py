@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from hpcai_kit.experiments.calibration.describing import gpt_model, layout_of
-from hpcai_kit.experiments.calibration.probes import IN_A_ROW, SIZES, Sizes, Stack, stacks
+from hpcai_kit.experiments.calibration.probes import IN_A_ROW, Sizes, Stack, sizes_for, stacks
 from hpcai_kit.launcher import Placement
 from hpcai_kit.planner import Cluster, estimate, fitted
 from hpcai_kit.planner.hardware import Constants, Device, Link
@@ -70,7 +70,7 @@ def _solved(cluster: Cluster, constant: str, stack: Stack, precision: str, secon
 
 
 def solve(times: Mapping[str, float], where: Placement, precision: str, name: str, memory: float) -> Cluster:
-    sizes, per_node = SIZES[where.device], where.ranks // where.nodes
+    sizes, per_node = sizes_for(where.device, name), where.ranks // where.nodes
     device = _device(times, sizes, where.device, precision, name, memory)
     inside = _link(times, "inside", per_node, sizes.message_bytes)
     between = _link(times, "between", where.nodes, sizes.message_bytes, sharers=per_node)

@@ -129,7 +129,7 @@ class Contest:
     ) -> Result:
         """Time `entry(task, *args)` once for each seed, on fresh ranks. The options are `hk.launch`'s."""
         _check_entry(entry, args)
-        if options.get("backend", "auto") is None or options.get("requeue"):
+        if options.get("backend", "auto") in (None, "fake") or options.get("requeue"):
             raise UsageError(
                 "The clock needs a process group, and a run in one piece: no requeue, a backend."
             )

@@ -1,13 +1,14 @@
-"""`hpcai doctor`: will the course work here, and if not, what mends it."""
+"""`hpcai doctor`: will the course work here, and if not, how to fix it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from hpcai_kit.errors import KitError
 from hpcai_kit.experiments.doctor import machine, network, scheduler
 from hpcai_kit.experiments.doctor.finding import Finding
 from hpcai_kit.experiments.launching import holding, launch
-from hpcai_kit.launcher import Placement, RunFailed, place, sites
+from hpcai_kit.launcher import Placement, RunFailed, place, reservations, sites
 
 __all__ = ["Finding", "examine"]
 
@@ -17,7 +18,7 @@ _REMEDIES = {
     "stall": "The ranks cannot reach each other. Set `interface` in the site file, and check the firewall.",
 }
 _USUAL_REMEDY = (
-    "Mend what the message names. The site file's `setup`, `python` and `interface` are the usual causes."
+    "Fix what the message names. The site file's `setup`, `python` and `interface` are the usual causes."
 )
 
 
@@ -33,7 +34,7 @@ def examine(site: str | None = None, rehearse_into: Path | None = None) -> Itera
         return
     stage = "ranks"
     try:
-        ranks = None if where.ranks > 1 else 2
+        ranks = None if where.ranks > 1 or where.device == "cuda" else 2  # two would not fit on one GPU
         placed = place(site=where, ranks=ranks, nodes=min(2, where.nodes))
         time = min(30 if rehearse_into else 5, (where.max_time or 1800) // 60) or 1
         with holding(ranks=placed.ranks, nodes=placed.nodes, site=where, device=placed.device, time=time):
@@ -47,7 +48,9 @@ def examine(site: str | None = None, rehearse_into: Path | None = None) -> Itera
                 from hpcai_kit.experiments.doctor.rehearsing import rehearse
 
                 stage = "rehearsal"
-                yield from rehearse(placed, rehearse_into)
+                yield from rehearse(
+                    replace(placed, held=reservations.current() if on_cluster else None), rehearse_into
+                )
     except KitError as error:
         cause = error.cause if isinstance(error, RunFailed) else ""
         yield Finding(stage, "fail", str(error), _REMEDIES.get(cause, _USUAL_REMEDY))
@@ -56,7 +59,12 @@ def examine(site: str | None = None, rehearse_into: Path | None = None) -> Itera
 def _nodes(placed: Placement) -> Iterator[Finding]:
     """One CPU rank a node, with no process group: it must start even where CUDA or Gloo is broken."""
     run = launch(
-        machine.look, ranks=placed.nodes, nodes=placed.nodes, site=placed.site, device="cpu", backend=None
+        machine.look_from_cpu_rank,
+        ranks=placed.nodes,
+        nodes=placed.nodes,
+        site=placed.site,
+        device="cpu",
+        backend=None,
     )
     hosts = " and ".join(facts.host for facts in run.results)
     yield Finding("shared folder", "ok", f"{hosts} can read and write {run.folder.parent}")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from hpcai_kit.analysis.units import counted
 from hpcai_kit.experiments.doctor.finding import Finding
+from hpcai_kit.launcher import gpu_check, hardware
 
 OLDEST_TORCH = (2, 8)
 _INSTALL = "Choose a build at https://pytorch.org/get-started/locally/"
@@ -26,6 +27,7 @@ class Facts:
     driver_gpus: int = 0
     gpus: tuple[str, ...] = ()  # those that torch can use
     visible: str | None = None  # CUDA_VISIBLE_DEVICES
+    gpu_problem: str | None = None  # why torch cannot use the GPUs that it sees
 
 
 def _version(text: str) -> tuple[int, ...]:
@@ -55,7 +57,7 @@ def look() -> Facts:
     backends = [
         name for name in ("nccl", "gloo", "mpi") if dist.is_available() and dist.is_backend_available(name)
     ]
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    count, problem = gpu_check.check()
     return Facts(
         socket.gethostname(),
         platform.python_version(),
@@ -65,7 +67,13 @@ def look() -> Facts:
         *_ask_driver(),
         tuple(torch.cuda.get_device_name(index) for index in range(count)),
         os.environ.get("CUDA_VISIBLE_DEVICES"),
+        problem,
     )
+
+
+def look_from_cpu_rank() -> Facts:
+    hardware.show_gpus()
+    return look()
 
 
 def _driver(facts: Facts) -> Finding:
@@ -89,6 +97,12 @@ def _gpus(facts: Facts, wanted: int) -> Finding:
     names = ", ".join(sorted(set(facts.gpus)))
     detail = f"{len(facts.gpus)} × {names}" if facts.gpus else "none, so ranks use the CPU"
     mask = "" if facts.visible is None else f" (CUDA_VISIBLE_DEVICES={facts.visible})"
+    if facts.gpu_problem:
+        remedy = (
+            "Install a build of torch that supports this GPU and this driver; older GPUs need a build for an "
+            f"older CUDA. {_INSTALL}. Or leave the GPU out with CUDA_VISIBLE_DEVICES."
+        )
+        return Finding("GPUs", "fail", facts.gpu_problem + mask, remedy)
     if len(facts.gpus) < wanted:
         remedy = "Check that torch is a CUDA build, and `gpus` and `partition` in the site file."
         return Finding(

@@ -1,5 +1,6 @@
 """A timed all-reduce, which says what it travelled over."""
 
+from hpcai_kit.analysis.summary import source_of
 from hpcai_kit.analysis.units import format_bytes, format_seconds
 from hpcai_kit.experiments import backends
 from hpcai_kit.experiments.doctor.finding import Finding
@@ -12,10 +13,12 @@ _SLOW = 100e6  # bytes a second: less than gigabit Ethernet carries
 def all_reduce(placed: Placement) -> Finding:
     backend = "nccl" if placed.device == "cuda" else "gloo"
     (curve,) = backends.measure(placed, backend, ["all_reduce"], [_BYTES])
+    if placed.ranks == 1:
+        return Finding("all-reduce", "ok", f"{backend} works on {curve.hardware}; no link to time")
     (seconds,), (rate,) = curve.seconds, curve.bus_bandwidths
     detail = (
         f"4 MiB among {curve.ranks} ranks {curve.where}: {format_seconds(seconds)}, {format_bytes(rate)}/s, "
-        f"by {backend} over {curve.transport or 'a transport that it did not name'} (measured)"
+        f"by {backend} over {curve.transport or 'a transport that it did not name'} ({source_of(curve.hardware)})"
     )
     remedy = curve.warning
     if not remedy and placed.nodes > 1 and rate < _SLOW:

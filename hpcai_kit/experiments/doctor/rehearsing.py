@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 
 from hpcai_kit import workloads
-from hpcai_kit.experiments import train
+from hpcai_kit.analysis.summary import source_of
+from hpcai_kit.experiments import sizing, train
 from hpcai_kit.experiments.doctor.finding import Finding
-from hpcai_kit.experiments.ladder import ladder
+from hpcai_kit.experiments.ladder import NOT_A_RECORDING, ladder
 from hpcai_kit.experiments.launching import launch
 from hpcai_kit.experiments.scaling import scaling
 from hpcai_kit.launcher import Placement, RunFailed, device
@@ -23,11 +24,8 @@ from hpcai_kit.training.strategies import STRATEGIES
 from hpcai_kit.training.trainer import Trainer
 from hpcai_kit.workloads.definition import to_device
 
-_TOLERANCE = {"fp32": 1e-4, "bf16": 5e-2}  # of the gradient's norm
-_RECIPES = [
-    *(Recipe(strategy) for strategy in STRATEGIES if strategy != "tables"),  # the climate model has none
-    Recipe("fsdp", "bf16", activation_checkpointing="full"),
-]
+_TOLERANCE = {"fp32": 1e-4, "bf16": 5e-2, "fp16": 5e-2}  # of the gradient's norm
+_RECIPES = [Recipe(strategy) for strategy in STRATEGIES if strategy != "tables"]  # climate has no tables
 
 
 def gradient_error(plan: Plan) -> float:
@@ -46,13 +44,14 @@ def gradient_error(plan: Plan) -> float:
         torch.cat([whole(p.grad).flatten() for p in model.parameters() if p.grad is not None])
         for model in (trainer.model, plain)
     )
-    return float((ours - theirs).norm() / theirs.norm())
+    return float((ours / trainer.scaler.get_scale() - theirs).norm() / theirs.norm())
 
 
 def rehearse(placed: Placement, folder: Path) -> Iterator[Finding]:
     workload = workloads.workload("climate", "tiny")
     workload = replace(workload, batch_size=max(workload.batch_size, placed.ranks))
-    for recipe in _RECIPES:
+    gpu = sizing.gpu_of(placed)
+    for recipe in [*_RECIPES, Recipe("fsdp", gpu.half if gpu else "bf16", activation_checkpointing="full")]:
         part = train.narrowed(placed, recipe)
         if recipe.strategy == "dp" and part.ranks == 1:
             yield Finding(
@@ -77,10 +76,13 @@ def rehearse(placed: Placement, folder: Path) -> Iterator[Finding]:
             yield Finding(recipe.label, "fail", str(failure), remedy)
             continue
         error = math.nan if any(map(math.isnan, errors)) else max(errors)
-        detail = f"gradients within {error:.0e} of one process's (measured)"
+        detail = f"gradients within {error:.0e} of one process's"
         good = error <= _TOLERANCE[recipe.precision]
         yield Finding(recipe.label, "ok", detail) if good else Finding(recipe.label, "fail", detail, remedy)
 
+    if gpu and source_of(gpu.name) == "emulated":
+        yield Finding("recording", "warn", NOT_A_RECORDING, "Rehearse on real GPUs.")
+        return
     folder.mkdir(parents=True, exist_ok=True)
     for name, experiment in (("ladder", ladder), ("scaling", scaling)):
         found = experiment("climate", ranks=placed.ranks, nodes=placed.nodes, site=placed.site, quiet=True)

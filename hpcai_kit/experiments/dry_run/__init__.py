@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from hpcai_kit import workloads
 from hpcai_kit.analysis import Summary
 from hpcai_kit.errors import UsageError
 from hpcai_kit.experiments import train
@@ -33,7 +34,9 @@ def dry_run(
     require_count("nodes", nodes)
     if ranks % nodes:
         raise UsageError(f"{ranks} ranks cannot be spread evenly over {nodes} nodes.")
-    workload = train.as_workload(workload, "small", batch_size=batch_size)
+    if isinstance(workload, str):
+        workload = workloads.workload(workload, "small")
+    workload = train.changed(workload, batch_size=batch_size)
     recipe = train.as_recipe(recipe)
     if recipe.pp > 1:
         raise UsageError(

@@ -27,9 +27,11 @@ def rehearse(workload: Workload, recipe: Recipe, ranks: int) -> Summary:
     torch_private.pretend_to_be_rank_zero(ranks)
     strategy = STRATEGIES[recipe.strategy]
     replicated = strategy.distribute is replicate and recipe.tp == 1  # under tp, no DDP is used
+    # DDP's gradients live in its buckets. Only those of earlier micro-batches are held beside them.
+    in_buckets = replicated and recipe.accumulation == 1
     acted = replace(recipe, strategy="single" if replicated else recipe.strategy, compile=False)
     try:
-        step, model, gradients = _one_step(workload, acted, ranks)
+        step, model, gradients = _one_step(workload, acted, ranks, in_buckets)
     except torch_private.needs_data() as error:
         raise UsageError(
             f"A dry run has shapes but no data, and this model or loss looks at its data ({error}). "
@@ -37,6 +39,7 @@ def rehearse(workload: Workload, recipe: Recipe, ranks: int) -> Summary:
         ) from error
     if replicated:
         step = _as_ddp(step, gradients, list(model.buffers()))
+        step = step if in_buckets else _holding(step, "gradients", sum(gradients))
     if strategy.zero_stage == 1:
         step = _as_zero1(step, gradients, ranks)
     budget = recipe.budget_bytes
@@ -60,7 +63,9 @@ def rehearse(workload: Workload, recipe: Recipe, ranks: int) -> Summary:
     )
 
 
-def _one_step(workload: Workload, recipe: Recipe, ranks: int) -> tuple[Summary, nn.Module, list[int]]:
+def _one_step(
+    workload: Workload, recipe: Recipe, ranks: int, in_buckets: bool
+) -> tuple[Summary, nn.Module, list[int]]:
     """Also gives the model, and the bytes of each gradient in the order that they became ready."""
     first = next(global_batches(len(workload.data), workload.batch_size, seed=0))
     share = pieces(first, 0, ranks // recipe.model_ranks, recipe.accumulation)
@@ -76,7 +81,7 @@ def _one_step(workload: Workload, recipe: Recipe, ranks: int) -> tuple[Summary, 
             parameter.grad = torch.empty_like(parameter)
             parameter.register_post_accumulate_grad_hook(lambda p: ready.update({p: _bytes(p)}))
         trainer.optimizer.step()  # makes the optimizer's state, far sooner than a whole step would
-        trainer.optimizer.zero_grad()
+        trainer.optimizer.zero_grad(set_to_none=not in_buckets)
         meter = Meter(trainer.parallel, trainer.optimizer, memory_step=1)
         sizes = [len(piece) for piece in share]
         with meter.step(samples=sum(sizes)):
@@ -102,7 +107,7 @@ def _bytes(tensor: Tensor) -> int:
 
 
 def _as_ddp(step: Summary, gradients: list[int], buffers: list[Tensor]) -> Summary:
-    """DDP keeps a second copy of the gradients in buckets, and all-reduces each bucket as it fills."""
+    """DDP all-reduces each bucket of gradients as it fills."""
     buckets = [0]
     for size in gradients:
         if buckets[-1] >= (_FIRST_BUCKET if len(buckets) == 1 else _BUCKET):
@@ -111,7 +116,7 @@ def _as_ddp(step: Summary, gradients: list[int], buffers: list[Tensor]) -> Summa
     calls = {"all_reduce": {"calls": len(buckets), "bytes": sum(buckets)}}
     if buffers:  # rank 0's, such as batch norm's statistics, go to all ranks before the forward pass
         calls["broadcast"] = {"calls": len({b.dtype for b in buffers}), "bytes": sum(map(_bytes, buffers))}
-    return replace(_holding(step, "other", sum(buckets)), collectives=calls)
+    return replace(step, collectives=calls)
 
 
 def _as_zero1(step: Summary, parameters: list[int], ranks: int) -> Summary:

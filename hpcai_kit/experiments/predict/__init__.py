@@ -7,9 +7,10 @@ from typing import Any
 
 from hpcai_kit.analysis import Summary
 from hpcai_kit.errors import UsageError
+from hpcai_kit.experiments import sizing
 from hpcai_kit.experiments.launching import Run, launch
 from hpcai_kit.experiments.predict.rank import Forward, Inference, join, predict_rank, usual_forward
-from hpcai_kit.experiments.train import as_recipe, as_workload, default_size, place_recipe, writable
+from hpcai_kit.experiments.train import as_recipe, changed, place_recipe, writable
 from hpcai_kit.launcher.placement import SiteName
 from hpcai_kit.training import Recipe
 from hpcai_kit.training.checkpoints import state
@@ -60,7 +61,20 @@ def predict(
     if recipe.strategy == "dp":
         raise UsageError('Inference uses a rank for each device, not "dp". Leave the strategy out.')
     where = place_recipe(recipe, ranks, nodes, site, device)
-    workload = as_workload(workload, default_size(where, on_cpu="tiny"), batch_size=batch_size)
+    where.backend(backend)
+    source: Path | state.Weights
+    if isinstance(weights, str | os.PathLike):
+        source = state.locate(Path(weights).expanduser().resolve())
+    elif state.is_state_dict(weights):
+        source = {name: state.whole(tensor) for name, tensor in weights.items()}
+    else:
+        raise UsageError(f"weights must be a path or model.state_dict(), not a {type(weights).__name__}.")
+    if isinstance(workload, str):
+        shapes = (
+            state.saved_shapes(source) if isinstance(source, Path) else [t.shape for t in source.values()]
+        )
+        workload = sizing.for_training(workload, where, shapes)
+    workload = changed(workload, batch_size=batch_size)
     if data is None and workload.held_out is None:
         raise UsageError(f"{workload.name} has no held-out data. Give the samples to predict on as `data`.")
     workload = replace(workload, data=workload.held_out if data is None else data, held_out=None)
@@ -72,13 +86,6 @@ def predict(
     if not recipe.sharded:  # with no gradients, whole copies have nothing to say to each other
         recipe = replace(recipe, strategy="single")
 
-    source: Path | state.Weights
-    if isinstance(weights, str | os.PathLike):
-        source = state.locate(Path(weights).expanduser().resolve())
-    elif state.is_state_dict(weights):
-        source = {name: state.whole(tensor) for name, tensor in weights.items()}
-    else:
-        raise UsageError(f"weights must be a path or model.state_dict(), not a {type(weights).__name__}.")
     if not callable(forward):
         raise UsageError("forward= takes a function of the model and a batch.")
     run = launch(

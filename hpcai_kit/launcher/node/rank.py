@@ -112,10 +112,14 @@ def _take_place(record: RunRecord, rank: int) -> torch.device:
         threads = max(1, min(threads, int(asked)))
     threads = info.threads or threads
     torch.set_num_threads(threads)
-    device = torch.device("cuda", index) if info.device == "cuda" else torch.device("cpu")
+    if info.device == "cuda":
+        device = _claim_gpu(index, neighbours, hardware.ranks_per_gpu() if info.scheduler == "local" else 1)
+    else:
+        device = torch.device("cpu")
+        hardware.hide_gpus()
     variables = {
         "RANK": rank,
-        "WORLD_SIZE": info.ranks,
+        "WORLD_SIZE": info.ranks + info.fake_ranks,
         "LOCAL_RANK": local_rank,
         "LOCAL_WORLD_SIZE": info.ranks_per_node,
         "GROUP_RANK": node,
@@ -125,13 +129,6 @@ def _take_place(record: RunRecord, rank: int) -> torch.device:
     }
     os.environ.update({name: str(value) for name, value in variables.items()})
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "256")  # the flight recorder, which the pulse reads
-    if device.type == "cuda":
-        if index >= torch.cuda.device_count():
-            raise KitError(
-                f"This rank should have a GPU, but torch {torch.__version__} sees too few on "
-                f"{socket.gethostname()}. Check that it is a CUDA build, and how the site file asks for GPUs."
-            )
-        torch.cuda.set_device(device)
     emit(
         "started",
         host=socket.gethostname(),
@@ -143,16 +140,34 @@ def _take_place(record: RunRecord, rank: int) -> torch.device:
         torch=str(torch.__version__),
     )
     if os.environ.get("HPCAI_TELEMETRY") != "0":
-        _start_telemetry(record.rank_file(rank, "telemetry.jsonl"), device, index, neighbours)
+        _start_telemetry(record, rank, device, index, neighbours)
     return device
 
 
-def _start_telemetry(path: Path, device: torch.device, index: int, neighbours: int) -> None:
+def _claim_gpu(index: int, neighbours: int, ranks_per_gpu: int) -> torch.device:
+    """The GPU of this machine's rank number `index`, of `neighbours` in all."""
+    count = torch.cuda.device_count()
+    if index >= count * ranks_per_gpu:
+        raise KitError(
+            f"This rank should have a GPU, but torch {torch.__version__} sees too few on "
+            f"{socket.gethostname()}. Check that it is a CUDA build, and how the site file asks for GPUs."
+        )
+    if neighbours > count:
+        # NCCL refuses two ranks on one GPU of one host. As separate hosts, they communicate through sockets.
+        os.environ.update(NCCL_HOSTID=f"{socket.gethostname()}-rank{index}", NCCL_NET="Socket")
+        emit("setup", ranks_per_gpu=-(-neighbours // count))
+    torch.cuda.set_device(index % count)
+    return torch.device("cuda", index % count)
+
+
+def _start_telemetry(record: RunRecord, rank: int, device: torch.device, index: int, neighbours: int) -> None:
     """A machine's first rank also watches the GPUs that the job was given, and that no rank took."""
-    sampler = telemetry.Sampler(path, for_host=index == 0)
+    sampler = telemetry.Sampler(record.rank_file(rank, "telemetry.jsonl"), for_host=index == 0)
     if device.type == "cuda":
         given = [str(torch.cuda.get_device_properties(i).uuid) for i in range(torch.cuda.device_count())]
-        sampler.watch_gpus([given[index], *(given[neighbours:] if index == 0 else ())], given)
+        if record.info.scheduler in ("local", "held"):  # the others are free for other runs
+            given = given[:neighbours]
+        sampler.watch_gpus([given[device.index], *(given[neighbours:] if index == 0 else ())], given)
     sampler.start()
 
 

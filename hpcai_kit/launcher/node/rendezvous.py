@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from hpcai_kit.errors import KitError
+from hpcai_kit.measure.torch_private import pretend_to_be_rank_zero
 from hpcai_kit.records import RunInfo, RunRecord, pause_after
 from hpcai_kit.records.files import read_json, write_json
 
@@ -74,7 +75,9 @@ def meet(record: RunRecord, rank: int) -> object:
 def join(info: RunInfo, rank: int, device: torch.device) -> None:
     """Make the default process group."""
     if info.backend != "mpi":
-        if info.backend:
+        if info.backend == "fake":
+            pretend_to_be_rank_zero(info.ranks + info.fake_ranks)
+        elif info.backend:
             dist.init_process_group(info.backend, device_id=device if info.backend == "nccl" else None)
         return
     if native := dist.is_mpi_available():

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from hpcai_kit.measure.telemetry.cpu import CpuUse
 from hpcai_kit.measure.telemetry.gpu import Gpus
 from hpcai_kit.measure.telemetry.package import Packages
@@ -116,6 +118,7 @@ def _describe(cpu: CpuUse, packages: Packages | None, gpus: Gpus) -> Event:
     return {
         "host": socket.gethostname(),
         "pid": os.getpid(),
+        "ancestors": [process.pid for process in psutil.Process().parents()],  # the notebook is among them
         "cpu_count": os.cpu_count(),
         "cpu_quota": cpu.quota,
         **gpus.describe(),

@@ -136,6 +136,12 @@ def read_weights(path: Path) -> Weights:
     return dict(stored)
 
 
+def saved_shapes(path: Path) -> list[torch.Size]:
+    """The shapes of the weights in a file or a folder of checkpoints, without reading their data."""
+    weights = stored_tensors(locate(path))["model"] if path.is_dir() else read_weights(path)
+    return [tensor.shape for tensor in weights.values()]
+
+
 def is_state_dict(value: Any) -> bool:
     return isinstance(value, Mapping) and all(
         isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in value.items()

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from hpcai_kit.measure.torch_private import SkipsStepsOnDevice
 from hpcai_kit.training.recipe import Recipe
 from hpcai_kit.training.splitting.layers import seeing_some_tokens
 
 _BUCKET_BYTES = 25 * 2**20  # as DDP's
 
 
-class SplitGradients:
+class SplitGradients(SkipsStepsOnDevice):
     """Works on each rank's own numbers, because torch's tools want all tensors on one mesh.
 
     It also stands in for the optimizer before a GradScaler, which uses only `param_groups` and `step`.
@@ -80,6 +81,7 @@ class SplitGradients:
         return [{"params": [parameter for parameter, _ in pairs]}]
 
     def step(self) -> None:
+        vars(self.optimizer).update(self.loss_scaling())
         self.optimizer.step()
 
 

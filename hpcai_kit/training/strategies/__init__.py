@@ -31,7 +31,10 @@ class Strategy:
 
 def replicate(parts: Parts) -> nn.Module:
     """DDP cannot wrap a split model. There, `SplitGradients` does the averaging."""
-    return DistributedDataParallel(parts.on_device()) if parts.mesh is None else parts.on_device()
+    if parts.mesh is not None:
+        return parts.on_device()
+    # Each `.grad` is a view of the bucket that is all-reduced, which saves a copy of the gradients.
+    return DistributedDataParallel(parts.on_device(), gradient_as_bucket_view=True)
 
 
 def shard(parts: Parts) -> nn.Module:

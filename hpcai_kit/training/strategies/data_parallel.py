@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hpcai_kit.errors import UsageError
 from hpcai_kit.training.strategies.parts import Parts
 from hpcai_kit.workloads.definition import Batch, map_tensors
 
@@ -21,7 +22,11 @@ def distribute(parts: Parts) -> nn.Module:
     caller, devices = parts.on_device(), parts.devices
     if devices == 1:
         return caller
-    return OnGpus(caller, list(range(devices))) if parts.device.type == "cuda" else OnThreads(caller, devices)
+    if parts.device.type == "cpu":
+        return OnThreads(caller, devices)
+    if devices > torch.cuda.device_count():
+        raise UsageError(f'"dp" needs {devices} GPUs, and its replicas cannot share one. Use "ddp".')
+    return OnGpus(caller, list(range(devices)))
 
 
 def count_samples(batch: Batch) -> int:

@@ -7,8 +7,30 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from hpcai_kit.measure.torch_private import SkipsStepsOnDevice, local_tensors
 
-class LazyAdamW(torch.optim.Optimizer):
+
+def listed_values(gradient: Tensor) -> Tensor:
+    """The numbers that a gradient stores, to change in place."""
+    return local_tensors(gradient)[-1]
+
+
+def row_totals(gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A sparse gradient's rows, its values, and for each listing the sum of all listings of that row.
+
+    A row that was read twice is listed twice. `coalesce` merges the two, but the host must then wait for a
+    GPU to say how many rows are left. So on a GPU both listings stay, and both get the row's total.
+    """
+    if gradient.is_cpu:
+        gradient = gradient.coalesce()
+    (rows,), values = local_tensors(gradient)
+    if gradient.is_coalesced():
+        return rows, values, values
+    slots = torch.searchsorted(rows.sort().values, rows)  # equal rows get the same slot
+    return rows, values, torch.zeros_like(values).index_add_(0, slots, values).index_select(0, slots)
+
+
+class LazyAdamW(SkipsStepsOnDevice, torch.optim.Optimizer):
     """A step costs what the batch read, however large the table.
 
     A row that was not read stands still, where AdamW would decay it and let its momentum carry it on. So the
@@ -30,8 +52,7 @@ class LazyAdamW(torch.optim.Optimizer):
                 state, gradient = self._state_of(parameter), parameter.grad
                 kept = [parameter, state["exp_avg"], state["exp_avg_sq"]]
                 if gradient.is_sparse:  # work on copies of its rows
-                    gradient = gradient.coalesce()
-                    rows, gradient = gradient.indices()[0], gradient.values()
+                    rows, _, gradient = row_totals(gradient)
                     copies = [tensor.index_select(0, rows) for tensor in kept]
                     write_back += [(tensor, rows, copy) for tensor, copy in zip(kept, copies, strict=True)]
                     kept = copies
@@ -51,6 +72,7 @@ class LazyAdamW(torch.optim.Optimizer):
                 amsgrad=False,
                 maximize=False,
                 **settings,
+                **self.loss_scaling(),
             )
             for tensor, rows, copy in write_back:
                 tensor.index_copy_(0, rows, copy)

@@ -8,12 +8,31 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
-from hpcai_kit.training.strategies.lazy_adamw import LazyAdamW
+from hpcai_kit.measure.torch_private import SkipsStepsOnDevice
+from hpcai_kit.training.strategies.lazy_adamw import LazyAdamW, listed_values
 
 Parameters = list[nn.Parameter]
 Make = Callable[[Parameters, str, float, DeviceMesh | None], Optimizer]  # the name is the recipe's
 Clip = Callable[[nn.Module, Optimizer, torch.GradScaler, float | None], None]
 _KINDS: dict[str, Any] = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
+
+
+class UnfusedSGD(SkipsStepsOnDevice, torch.optim.SGD):
+    """For shards and sparse gradients, which fused SGD does not take. A zero gradient skips a step."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.register_step_pre_hook(UnfusedSGD._unscale)
+
+    @torch.no_grad()
+    def _unscale(self, *_: Any) -> None:
+        scale, overflowed = self.loss_scaling().values()
+        if overflowed is None:
+            return
+        self.grad_scale = self.found_inf = None  # only the fused kernel accepts them
+        for parameter in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
+            gradient = listed_values(parameter.grad)
+            gradient.copy_(torch.where(overflowed > 0, 0, gradient if scale is None else gradient / scale))
 
 
 def unscale_and_clip(
@@ -31,8 +50,9 @@ def fused(parameters: Parameters, name: str, lr: float, mesh: DeviceMesh | None)
     for parameter in parameters:
         by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
     groups = [{"params": group} for group in by_mesh.values()]
-    how = "foreach" if name == "sgd" and any(by_mesh) else "fused"  # torch has no fused SGD for shards
-    optimizer: Optimizer = _KINDS[name](groups, lr=lr, **{how: True})
+    if name == "sgd" and any(by_mesh):
+        return UnfusedSGD(groups, lr=lr, foreach=True)
+    optimizer: Optimizer = _KINDS[name](groups, lr=lr, fused=True)
     return optimizer
 
 
@@ -40,10 +60,16 @@ def zero1(parameters: Parameters, name: str, lr: float, mesh: DeviceMesh | None)
     """Each rank keeps the state of some parameters, updates those, and sends them to the others."""
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
+    class Zero1(SkipsStepsOnDevice, ZeroRedundancyOptimizer):
+        def tell_inner_optimizer(self, *_: Any) -> None:
+            vars(self.optim).update(self.loss_scaling())
+
     group = None if mesh is None else mesh.get_group("replicate")
-    return ZeroRedundancyOptimizer(parameters, _KINDS[name], group, lr=lr, fused=True)
+    optimizer = Zero1(parameters, _KINDS[name], group, lr=lr, fused=True)
+    optimizer.register_step_pre_hook(Zero1.tell_inner_optimizer)
+    return optimizer
 
 
 def sparse(parameters: Parameters, name: str, lr: float, mesh: DeviceMesh | None) -> Optimizer:
     """No fused optimizer takes a sparse gradient."""
-    return (LazyAdamW if name == "adamw" else torch.optim.SGD)(parameters, lr=lr)
+    return (LazyAdamW if name == "adamw" else UnfusedSGD)(parameters, lr=lr)

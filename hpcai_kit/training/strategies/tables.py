@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from hpcai_kit.errors import UsageError
+from hpcai_kit.training.strategies.lazy_adamw import listed_values, row_totals
 from hpcai_kit.training.strategies.parts import Parts
 from hpcai_kit.workloads.dlrm import Embeddings
 
@@ -120,7 +121,7 @@ def place_tables(root: nn.Module, device: torch.device) -> DistributedDataParall
         raise UsageError('"tables" places a DLRM\'s embedding tables, and this model has none. Use "ddp".')
     for name in whole:  # DDP averages the parameters that it finds now, so it must not find these
         root.set_submodule(name, nn.Identity())
-    parallel = DistributedDataParallel(root.to(device))
+    parallel = DistributedDataParallel(root.to(device), gradient_as_bucket_view=True)
     for name, embeddings in whole.items():
         root.set_submodule(name, PlacedEmbeddings(embeddings).to(device))
     return parallel
@@ -137,13 +138,13 @@ def unscale_and_clip(
     """Both go by the whole gradient, of which no rank holds all. Every rank calls this."""
     if scaler.is_enabled():  # if one rank's tables overflowed, every rank must skip the step
         gradients, norm = _gradients_and_norm(model)
-        gradients[0].add_(0 * norm)  # NaN, unless the norm is finite
+        listed_values(gradients[0]).add_(0 * norm)  # NaN, unless the norm is finite
     if most is not None:
         scaler.unscale_(optimizer)
         gradients, norm = _gradients_and_norm(model)
         factor = (most / (norm + 1e-6)).clamp(max=1)
         for gradient in gradients:
-            gradient.mul_(factor)
+            listed_values(gradient).mul_(factor)
 
 
 def _gradients_and_norm(model: nn.Module) -> tuple[list[Tensor], Tensor]:
@@ -152,12 +153,12 @@ def _gradients_and_norm(model: nn.Module) -> tuple[list[Tensor], Tensor]:
     gradients, squares = [], []
     for parameter in model.parameters():
         if parameter.grad is not None:
-            if parameter.grad.is_sparse:  # a row that was read twice is listed twice, until this adds them
-                parameter.grad = parameter.grad.coalesce()
-            gradients.append(parameter.grad.values() if parameter.grad.is_sparse else parameter.grad)
-            squares.append(
-                gradients[-1].square().sum() / (1 if parameter in placed else dist.get_world_size())
-            )
+            values = totals = parameter.grad
+            if parameter.grad.is_sparse:
+                _, values, totals = row_totals(parameter.grad)
+            gradients.append(parameter.grad)
+            # Over the listings of one row, values × total adds up to total².
+            squares.append((values * totals).sum() / (1 if parameter in placed else dist.get_world_size()))
     total = torch.stack(squares).sum()
     dist.all_reduce(total)
     return gradients, total.sqrt()

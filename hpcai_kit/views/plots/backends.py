@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
 
+from hpcai_kit.analysis.describe import origin
 from hpcai_kit.analysis.links import Curve
 from hpcai_kit.analysis.units import format_bytes, format_seconds
 from hpcai_kit.errors import UsageError
@@ -29,11 +30,10 @@ def plot_backends(curves: Sequence[Curve], collective: str | None = None) -> Fig
         measured = ", ".join(dict.fromkeys(curve.collective for curve in curves))
         raise UsageError(f"{collective!r} was not measured. These were: {measured}.")
     shown.sort(key=lambda curve: curve.nodes)
-    hardware = " and ".join(dict.fromkeys(curve.hardware for curve in shown if curve.hardware))
     notes = [
         "Marks: medians, with a bar from the fastest to the slowest call.",
         "Lines: fitted to the fastest calls, time = α + β × bytes on each rank's link.",
-        f"Measured on {hardware}." if hardware else "Measured.",
+        *dict.fromkeys(f"{origin(c.hardware)}." if c.hardware else "Measured." for c in shown),
         *dict.fromkeys(curve.warning for curve in shown if curve.warning),
     ]
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from matplotlib.figure import Figure
 
 from hpcai_kit.analysis.bench.report import Report, Spread
+from hpcai_kit.analysis.describe import origin
 from hpcai_kit.analysis.units import number
 from hpcai_kit.views.plots import look
 
@@ -16,7 +17,7 @@ def plot_reports(reports: Sequence[Report], headline: str) -> Figure:
         "Sequences/s per device": [report.sequences_per_s_per_device for report in reports],
         "Joules per sequence": [report.joules_per_sequence for report in reports],
     }
-    origins = dict.fromkeys(f"{r.source.capitalize()} on {r.device_name or r.device}." for r in reports)
+    origins = dict.fromkeys(f"{origin(r.device_name or r.device, r.source)}." for r in reports)
     how = " ".join(["Bars: the median repeat. Whiskers: the slowest and the fastest.", *origins])
     how += " Hatched: a stand-in." if any(report.stand_in for report in reports) else ""
     figure = look.new_plot((10, 0.9 + 0.5 * len(reports)), headline, [], how=how)

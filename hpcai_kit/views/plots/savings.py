@@ -13,7 +13,7 @@ from matplotlib.transforms import ScaledTranslation
 
 from hpcai_kit.analysis import KINDS, Summary
 from hpcai_kit.analysis.compare import loss_gap
-from hpcai_kit.analysis.describe import collect, hardware, share
+from hpcai_kit.analysis.describe import baseline, collect, hardware, share
 from hpcai_kit.analysis.units import byte_unit, format_bytes, number, time_unit
 from hpcai_kit.views.plots import look
 
@@ -77,7 +77,9 @@ def _headline(rungs: Sequence[Summary]) -> str:
         ratio = base.step_s / (fastest.step_s or 1)
         faster = f"“{look.short(fastest.label)}” is fastest, at {look.times(ratio)} the speed"
         findings.append(
-            faster if ratio >= 1.05 else f"none is clearly faster than “{look.short(base.label)}”"
+            f"{faster} of the baseline ({baseline(base)})"
+            if ratio >= 1.05
+            else f"none is clearly faster than “{look.short(base.label)}”"
         )
     return "; ".join(findings)
 
@@ -178,7 +180,7 @@ def _draw_time(axes: Axes, rungs: Sequence[Summary]) -> None:
             "edgecolor": _STEP_COLOUR,
             "hatch": look.STAND_IN_HATCH,
         }
-        key.append(Patch(label="stand-in, not the real speed", **hatched))
+        key.append(Patch(label="not the real speed", **hatched))
     _key(axes, key, 1)
 
 

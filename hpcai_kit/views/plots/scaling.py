@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, StrMethodFormatter
 
 from hpcai_kit.analysis.compare import ScalingPoint, scaling_curves
-from hpcai_kit.analysis.describe import collect, hardware
+from hpcai_kit.analysis.describe import baseline, collect, hardware
 from hpcai_kit.analysis.units import counted, number
 from hpcai_kit.views.plots import look
 
@@ -26,6 +26,7 @@ def plot_scaling(*runs: Any) -> Figure:
     spread = f"the slowest and fastest of {repeats} repeats" if repeats > 1 else spread
     largest = hardware(max(shown, key=lambda run: run.ranks))
     how = f"Bars: {spread}. Percentages: of the ideal. Largest run: {largest}."
+    how += f" Baseline: {baseline(min(shown, key=lambda run: run.devices or run.ranks))}."
     how += "".join(f" {counted(r.ranks, 'rank')}: out of memory." for r in shown if r.out_of_memory)
 
     figure = look.new_plot((10.5 if len(curves) > 1 else 8, 3.9), _headline(curves), shown, how=how)
@@ -63,7 +64,8 @@ def _draw(axes: Axes, curve: Sequence[ScalingPoint], colour: str, stand_in: bool
     ranks = [point.ranks for point in curve]
     axes.plot(ranks, [point.ideal for point in curve], "--", color=look.MUTED, lw=1.2, label="ideal")
     errors = [[p.speedup - p.low for p in curve], [p.high - p.speedup for p in curve]]
-    label = f"{'stand-in' if stand_in else 'achieved'} (1× is {number(curve[0].samples_per_s)} samples/s)"
+    label = "not the real speed" if stand_in else "achieved"
+    label += f" (1× is {number(curve[0].samples_per_s)} samples/s)"
     face = "white" if stand_in else colour
     axes.errorbar(
         ranks, [p.speedup for p in curve], errors, fmt="o-", color=colour, mfc=face, capsize=4, label=label

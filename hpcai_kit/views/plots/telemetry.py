@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from hpcai_kit.analysis.describe import origin
 from hpcai_kit.analysis.telemetry import RankTelemetry, missing_readings, read_telemetry, spell_missing
 from hpcai_kit.analysis.units import counted
 from hpcai_kit.errors import KitError, UsageError
@@ -100,7 +101,7 @@ def plot_telemetry(run: Any) -> Figure:
     unit, scale = ("seconds", 1) if span < 600 else ("minutes", 60) if span < 36_000 else ("hours", 3600)
 
     names = {(record.last(rank.rank, "started") or {}).get("device_name") for rank in ranks} - {None}
-    how = f"Measured on {counted(len(ranks), 'rank')}: {', '.join(sorted(map(str, names)))}."
+    how = f"{origin(', '.join(sorted(map(str, names))))}, {counted(len(ranks), 'rank')}."
     how = " ".join([how, *spell_missing(missing_readings(ranks))])
     as_lines = len(devices) <= len(_COLOURS)
     key = [Line2D([], [], color=c, label=d.label) for d, c in zip(devices, _COLOURS, strict=False)]

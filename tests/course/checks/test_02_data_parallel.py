@@ -77,7 +77,7 @@ def test_the_timeline_states_the_speed_up_and_the_unshared_part(monkeypatch):
     assert "1.80×" in figure.get_suptitle() and "20%" in figure.get_suptitle()
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_the_stopwatch_waits_for_the_gpu():
     x, watch = torch.ones(8192, 8192, device="cuda"), lesson_02.Stopwatch(["cuda:0"])
     with watch("forward"):
