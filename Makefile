@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
-NBVAL := $(PYTEST) --nbval-lax --nbval-current-env --nbval-cell-timeout 120
+PARALLEL := --numprocesses 2 --dist loadfile
+NOTEBOOKS := --nbval-lax --nbval-current-env --nbval-cell-timeout 120
+PYTEST := $(BIN)/pytest $(PARALLEL)
+NBVAL := $(PYTEST) $(NOTEBOOKS)
 CORE := $(sort $(wildcard notebooks/0*.ipynb notebooks/10_*.ipynb))
 LATER := $(filter-out $(CORE),$(sort $(wildcard notebooks/*.ipynb)))
 
-.PHONY: setup lab demo test test-slow test-hub lint notebooks exercises slides cluster cluster-down
+.PHONY: setup lab demo test test-slow test-cuda test-cuda-lessons test-hub lint notebooks exercises slides cluster cluster-down
 
 # pip compiles every package but an editable one. Where Python writes no bytecode, as in many containers,
 # each kernel and node server would compile the kit again.
@@ -31,12 +33,24 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(PYTEST) -m "not slow and not hub"
+	$(PYTEST) -m "not slow and not hub and not gpu"
 	$(NBVAL) $(CORE)
 
 test-slow: setup
 	$(PYTEST) -m slow
 	$(NBVAL) $(LATER)
+
+# The CUDA code, on emulated GPUs.
+test-cuda: setup
+	tests/cuda/run 4 python -m pytest $(PARALLEL) -m gpu
+	tests/cuda/run 2 python -m pytest $(PARALLEL) $(NOTEBOOKS) $(CORE)
+
+# Every lesson and every solution, with one emulated GPU and with four. Not part of CI.
+test-cuda-lessons: setup
+	for gpus in 1 4; do \
+	    tests/cuda/run $$gpus python -m pytest $(PARALLEL) $(NOTEBOOKS) --nbval-cell-timeout 300 $(CORE) $(LATER) && \
+	    tests/cuda/run $$gpus python -m pytest --numprocesses 2 tests/course/test_lessons.py -m slow -k solutions || exit; \
+	done
 
 # A real JupyterHub on the practice cluster. It needs root.
 test-hub: setup

@@ -46,63 +46,40 @@ class Call:
 
 
 class Collectives:
-    """The calls of one step."""
+    """The calls of one step. Unless it is `detailed`, only the waits for them are timed."""
 
     active: "Collectives | None" = None
 
-    def __init__(self, phases: Phases, *, may_hold_tensors: bool) -> None:
-        self.phases = phases
+    def __init__(self, phases: Phases, *, detailed: bool, may_hold_tensors: bool) -> None:
+        self.phases, self.detailed = phases, detailed
+        self.any_issued = False
         self.calls: list[Call] = []
         self._may_hold_tensors = may_hold_tensors
         self._unfinished: dict[int, tuple[dist.Work, Call]] = {}
 
-    @contextmanager
-    def following(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(torch_private.replaced(dist.Work, "wait", self._timed_wait))
-            stack.enter_context(torch_private.replaced(torch_private.Future, "wait", self._timed_wait))
-            if self.phases.clock.on_cuda:
-                stack.enter_context(
-                    torch_private.replaced(torch.cuda.Stream, "wait_event", self._stream_wait)
-                )
-            Collectives.active = self
-            try:
-                yield
-            finally:
-                Collectives.active = None
-                self._unfinished.clear()
+    def __enter__(self) -> None:
+        Collectives.active = self
 
-    def _timed_wait(self, wait: Callable[..., Any]) -> Any:
-        return lambda *args, **kwargs: _wait_untraced(self, wait, *args, **kwargs)
+    def __exit__(self, *_: object) -> None:
+        Collectives.active = None
+        self._unfinished.clear()
 
     def wait_for(self, wait: Callable[..., Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with self.phases.communicating():
-            result = wait(work, *args, **kwargs)
-            if waited := self._unfinished.pop(id(work), None):
-                waited[1].end = self.phases.clock.now()
+        result = self.phases.communicating(wait, work, *args, **kwargs)
+        if waited := self._unfinished.pop(id(work), None):
+            waited[1].end = self.phases.clock.now()
         return result
 
-    def _stream_wait(self, wait_event: Callable[..., None]) -> Any:
-        """FSDP communicates on side streams. What is exposed is the compute stream's wait for them."""
-
-        def timed(stream: torch.cuda.Stream, event: torch.cuda.Event) -> None:
-            if torch.compiler.is_compiling() or stream != self.phases.stream or not self.calls:
-                return wait_event(stream, event)
-            with self.phases.communicating():
-                return wait_event(stream, event)
-
-        return timed
-
     def issue(self, op: str, run: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+        self.any_issued = self.phases.sent_in_backward = True
+        if not self.detailed:
+            return self.phases.communicating(run)
         clock = self.phases.clock
         group = torch_private.unbox_group(arguments["process_group"])
-        call = Call(
-            op, _bytes(op, arguments, group.size()), group.size(), _peer(arguments, group), clock.now()
-        )
+        ranks = group.size()
+        call = Call(op, _bytes(op, arguments, ranks), ranks, _peer(arguments, group), clock.now())
         self.calls.append(call)
-        self.phases.sent_in_backward = True
-        with self.phases.communicating():
-            result = run()
+        result = self.phases.communicating(run)
 
         def finished(_: Any = None) -> None:
             call.end = clock.now()  # NCCL runs this at once, on a stream that waits for the collective
@@ -122,8 +99,10 @@ class Collectives:
     def blocking(self, op: str, size: int, ranks: int, peer: int | None) -> Iterator[None]:
         """For a backend written in Python, whose calls pass by torch's operators."""
         self.calls.append(call := Call(op, size, ranks, peer, self.phases.clock.now()))
-        with self.phases.communicating():
-            yield
+        interrupted = self.phases.current
+        self.phases.enter("communication")
+        yield
+        self.phases.enter(interrupted)
         call.end = self.phases.clock.now()
 
     def pretended(self, operator: torch_private.Operator, args: Any, result: Any) -> None:
@@ -177,10 +156,27 @@ def _issue(op: str, run: Callable[[], Any], arguments: dict[str, Any]) -> Any:
 
 
 def _wait(run: Callable[[], Any], _: dict[str, Any]) -> Any:
-    if Collectives.active is None:
-        return run()
-    with Collectives.active.phases.communicating():
-        return run()
+    return Collectives.active.phases.communicating(run) if Collectives.active else run()
+
+
+def _timed_wait(wait: Callable[..., Any]) -> Callable[..., Any]:
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        active = Collectives.active
+        return _wait_untraced(active, wait, *args, **kwargs) if active else wait(*args, **kwargs)
+
+    return timed
+
+
+def _timed_stream_wait(wait_event: Callable[..., None]) -> Callable[..., Any]:
+    """FSDP communicates on side streams. What is exposed is the compute stream's wait for them."""
+
+    def timed(stream: torch.cuda.Stream, event: torch.cuda.Event) -> Any:
+        active = None if torch.compiler.is_compiling() else Collectives.active
+        if active is None or not active.any_issued or stream != active.phases.stream:
+            return wait_event(stream, event)
+        return active.phases.communicating(wait_event, stream, event)
+
+    return timed
 
 
 class Tap:
@@ -195,6 +191,11 @@ class Tap:
             for name in names:
                 torch_private.intercept(self._eager, name, partial(_issue, op))
         torch_private.intercept(self._functional, "wait_tensor", _wait)
+        patches = ExitStack()
+        patches.enter_context(torch_private.replaced(dist.Work, "wait", _timed_wait))
+        patches.enter_context(torch_private.replaced(torch_private.Future, "wait", _timed_wait))
+        patches.enter_context(torch_private.replaced(torch.cuda.Stream, "wait_event", _timed_stream_wait))
+        weakref.finalize(self, patches.close)
         self._living.add(self)
 
     @classmethod

@@ -10,12 +10,15 @@ import torch
 
 from hpcai_kit.measure import torch_private
 
+# The allocator reserves 20 MiB at a time for each stream, and FSDP has five streams.
+_SEGMENT_ENDS = 128 * 2**20
+
 
 @contextmanager
 def limited(device: torch.device, budget: int) -> Iterator[None]:
-    """Make the allocator refuse to grow past `budget` bytes."""
+    """Make the allocator refuse to grow past `budget` bytes, and the unused ends of its segments."""
     before = torch.cuda.get_per_process_memory_fraction(device)
-    share = budget / torch.cuda.get_device_properties(device).total_memory
+    share = (budget + _SEGMENT_ENDS) / torch.cuda.get_device_properties(device).total_memory
     torch.cuda.set_per_process_memory_fraction(min(share, before), device)
     try:
         yield

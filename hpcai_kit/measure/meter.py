@@ -4,8 +4,8 @@ import secrets
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NoReturn
@@ -23,10 +23,13 @@ from hpcai_kit.measure import cuda_memory, devices, torch_private
 from hpcai_kit.measure.clock import Clock, Moment
 from hpcai_kit.measure.collectives import Collectives, Tap
 from hpcai_kit.measure.memory import MemoryWatch
-from hpcai_kit.measure.phases import Phases
+from hpcai_kit.measure.phases import Hooks, Phases
 from hpcai_kit.measure.step import Step
 
-_STEPS_WITH_SPANS = 200  # after the warm-up; later steps keep their totals only, so long runs stay small
+# Every step keeps its totals. Following each collective costs time and space, so only a sample of the steps
+# keeps a timeline: the first ones, then one in 13 (a prime, so as not to fall in with a loop's own period).
+_FIRST_DETAILED, _DETAILED_EVERY, _LAST_DETAILED = 12, 13, 2500
+_REPORT_EVERY = 0.2  # seconds; short steps are written to the run folder several at a time
 _stand_ins: list[str] = []
 _meters: "weakref.WeakSet[Meter]" = weakref.WeakSet()
 
@@ -95,6 +98,8 @@ class Meter:
         self._origin = self._clock.now(), time.time()
         self._previous_end: Moment | None = None
         self._step: Step | None = None
+        self._hooks = Hooks(model, self._optimizers)
+        self._next_report = 0.0
         self._watch: MemoryWatch | None = None
         lazy = model is not None and any(map(nn.parameter.is_lazy, model.parameters()))
         parameters = None if lazy or model is None else sum(p.numel() for p in model.parameters())
@@ -111,14 +116,15 @@ class Meter:
         """
         if Collectives.active is not None:
             raise UsageError("A meter.step() is already open: steps cannot be nested.")
-        _check_counts(0, samples=samples)
+        if type(samples) is not int or samples < 0:
+            _check_counts(0, samples=samples)
         self._count += 1
         probing = self._count == self._memory_step if memory is None else memory
         tracing = bool(self._trace) and self.trace_path is None and self._count > self._warmup and not probing
         # Nothing but the watch can hold the CPU to a budget. It undoes compiling, so then it stops early.
         guarding = self.budget is not None and not self._clock.on_cuda
         guarding = guarding and not (self._compiled and self._count > max(self._memory_step or 0, 2))
-        # On CUDA the allocator holds it. Watching an earlier step shows where that step ran out of memory.
+        # On CUDA the allocator holds later steps to it. The first is watched, to show where it ran out.
         early = self.budget is not None and self._count < min(self._memory_step or 0, self._warmup + 1)
         watching = probing or guarding or (early and not self._compiled and memory is None)
         timed = self._count > self._warmup and not probing and not tracing
@@ -126,31 +132,28 @@ class Meter:
             self._note("Timed under a CPU memory budget, whose bookkeeping slows each step.")
 
         phases = Phases(self._clock, self._previous_end)
-        collectives = Collectives(phases, may_hold_tensors=not watching)
+        detailed = not timed or self._count <= self._warmup + _FIRST_DETAILED
+        detailed = detailed or (self._count % _DETAILED_EVERY == 0 and self._count <= _LAST_DETAILED)
+        collectives = Collectives(phases, detailed=detailed, may_hold_tensors=not watching)
         step = self._step = Step(
             self._count, None if samples is None else int(samples), timed, phases, collectives
         )
-        self._previous_end = None
-        with ExitStack() as stack:
-            stack.callback(setattr, self, "_step", None)
-            if self.budget is not None and self._clock.on_cuda:
-                stack.enter_context(cuda_memory.limited(self._clock.device, self.budget))
-            if tracing:
-                stack.enter_context(self._tracing())
-            if watching:
-                stack.enter_context(self._watching(step, probing=probing, guarding=guarding))
-            else:
-                self._watch = None
-            stack.enter_context(collectives.following())
-            stack.enter_context(phases.following(self._model, self._optimizers))
-            yield
+        self._previous_end, self._watch = None, self._watch if watching else None
+        # This runs in every step, on the thread that feeds the GPU, so the usual step does very little.
+        unusual = self.budget is not None or tracing or watching
+        instruments = (
+            self._instruments(step, tracing, watching, probing, guarding) if unusual else nullcontext()
+        )
+        try:
+            with instruments, collectives, phases, self._hooks.feeding(phases):
+                yield
+        finally:
+            self._step = None
 
         self._label_stand_in()
-        if self._model is not None and (blind_spot := phases.blind_spot()):
-            self._note(blind_spot)
         self._waiting.append(step)
-        while self._waiting and self._waiting[0].has_ended():
-            self._report(self._waiting.popleft())
+        if not timed or time.monotonic() > self._next_report:
+            self._report_ended()
         self._previous_end = phases.marks[-1][0] if timed else self._clock.now()
 
     def log_loss(self, loss: float | torch.Tensor, weight: float | None = None) -> None:
@@ -178,8 +181,8 @@ class Meter:
 
     def flush(self) -> None:
         """Wait for the device, and report the steps that it had not finished."""
-        while self._waiting:
-            self._report(self._waiting.popleft())
+        steps, self._waiting = self._waiting, deque()
+        self._report(steps)
 
     def skip_gap(self) -> None:
         """What has happened since the last step, such as an evaluation, is no part of the next."""
@@ -210,9 +213,42 @@ class Meter:
             self._notes.add(text)
             self.describe(notes=[text])
 
-    def _report(self, step: Step) -> None:
-        values = step.fields(self._origin, with_spans=step.number <= self._warmup + _STEPS_WITH_SPANS)
-        self._emit("step", rank=self._rank, steps=self._steps, **values)
+    def _report_ended(self) -> None:
+        """Report the steps that the device has finished, without waiting for the others."""
+        ended = []
+        while self._waiting and self._waiting[0].has_ended():
+            ended.append(self._waiting.popleft())
+        self._report(ended)
+
+    def _report(self, steps: Iterable[Step]) -> None:
+        events = []
+        for step in steps:
+            if (
+                self._model is not None
+                and step.collectives.detailed
+                and (blind_spot := step.phases.blind_spot())
+            ):
+                self._note(blind_spot)
+            values = step.fields(self._origin)
+            events.append(
+                {"kind": "step", "meter": self._id, "rank": self._rank, "steps": self._steps, **values}
+            )
+        self._events += events
+        records.emit_all(events)
+        self._next_report = time.monotonic() + _REPORT_EVERY
+
+    @contextmanager
+    def _instruments(
+        self, step: Step, tracing: bool, watching: bool, probing: bool, guarding: bool
+    ) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.budget is not None and self._clock.on_cuda:
+                stack.enter_context(cuda_memory.limited(self._clock.device, self.budget))
+            if tracing:
+                stack.enter_context(self._tracing())
+            if watching:
+                stack.enter_context(self._watching(step, probing=probing, guarding=guarding))
+            yield
 
     @contextmanager
     def _watching(self, step: Step, *, probing: bool, guarding: bool) -> Iterator[None]:
@@ -240,7 +276,7 @@ class Meter:
             )
 
         try:
-            with watch.following(step.phases, self.budget if guarding else None):
+            with watch.following(step.phases, self.budget if guarding or allocator else None):
                 yield
         except torch.OutOfMemoryError:
             report(out_of_memory=True)
@@ -294,10 +330,10 @@ def standing_in(label: str) -> Iterator[None]:
         _stand_ins.pop()
 
 
-def flush_meters() -> None:
-    """Call before a rank ends: on CUDA, its last steps are still waiting to be read."""
+def flush_meters(*, wait: bool = True) -> None:
+    """Call before a rank ends: its last steps have not been reported. A rank that failed must not `wait`."""
     for meter in list(_meters):
-        meter.flush()
+        meter.flush() if wait else meter._report_ended()
 
 
 def _check_counts(least: int, **counts: Any) -> None:

@@ -1,9 +1,8 @@
 """Divides one step into data, forward, backward, communication, optimizer and other."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -33,48 +32,38 @@ class Phases:
             self.current = phase
             self.marks.append((self.clock.now(), phase))
 
-    @contextmanager
-    def communicating(self) -> Iterator[None]:
-        """Time in which nothing is computed. A wait on a side stream, or another thread, holds nothing up."""
-        on_cuda, interrupted = self.clock.on_cuda, self.current
-        exposed = self.clock.stream() == self.stream if on_cuda else threading.get_ident() == self._thread
-        if exposed:
-            self.enter("communication")
-        try:
-            yield
-        finally:
-            if exposed:
-                self.enter(interrupted)
+    def __enter__(self) -> None:
+        self._open = True
 
-    @contextmanager
-    def following(self, model: nn.Module | None, optimizers: Sequence[Optimizer]) -> Iterator[None]:
-        with ExitStack() as stack:
-            if model is not None:
-                stack.enter_context(torch_private.around_forward(model, self._forward, self._await_backward))
-            for optimizer in optimizers:
-                stack.enter_context(optimizer.register_step_pre_hook(self._optimizer))
-                stack.enter_context(optimizer.register_step_post_hook(self._after_optimizer))
-            self._open = True
-            try:
-                yield
-            finally:
-                self._open = False
+    def __exit__(self, *_: object) -> None:
+        self._open = False
         self.marks.append((self.clock.now(), "end"))
 
-    def _forward(self) -> None:
+    def communicating(self, wait: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `wait`, in which nothing is computed. A side stream or another thread holds nothing up."""
+        on_cuda, interrupted = self.clock.on_cuda, self.current
+        if not (self.clock.stream() == self.stream if on_cuda else threading.get_ident() == self._thread):
+            return wait(*args, **kwargs)
+        self.enter("communication")
+        try:
+            return wait(*args, **kwargs)
+        finally:
+            self.enter(interrupted)
+
+    def forward(self) -> None:
         if self._in_backward:  # a checkpoint recomputes
             return
         if self.current == "other":  # what leads up to a forward pass is fetching its batch
             self.marks[-1] = (self.marks[-1][0], "data")
         self.enter("forward")
 
-    def _await_backward(self, output: Any) -> None:
+    def await_backward(self, output: Any) -> None:
         """The loss counts as forward: the phase lasts until a gradient reaches the model's output."""
         for tensor in torch_private.tensors_in(output):
             if tensor.grad_fn is not None:
-                tensor.register_hook(self._backward)
+                tensor.grad_fn.register_prehook(self._backward)
 
-    def _backward(self, _: torch.Tensor) -> None:
+    def _backward(self, _: Any) -> None:
         if not self._in_backward and self._open:
             self._in_backward, self.sent_in_backward = True, False
             self.enter("backward")
@@ -89,14 +78,6 @@ class Phases:
     def _after_backward(self) -> None:
         self._in_backward = False
         self.enter("other")
-
-    def _optimizer(self, *_: Any) -> None:
-        if not torch.compiler.is_compiling():
-            self.enter("optimizer")
-
-    def _after_optimizer(self, *_: Any) -> None:
-        if not torch.compiler.is_compiling():
-            self.enter("other")
 
     def blind_spot(self) -> str | None:
         """What to tell the reader if the hooks missed a part of the step."""
@@ -116,3 +97,45 @@ class Phases:
                 start = spans.pop()[1]
             spans.append((phase, start, end))
         return spans
+
+
+class Hooks:
+    """Tell a step's `Phases` when the model and its optimizers run.
+
+    They are attached only during a step, so that between steps the model can be copied or pickled.
+    """
+
+    def __init__(self, model: nn.Module | None, optimizers: Sequence[Optimizer]) -> None:
+        self._model, self._optimizers = model, optimizers
+
+    def feeding(self, phases: Phases) -> Self:
+        self._phases = phases
+        return self
+
+    def __enter__(self) -> None:
+        model, self._attached = self._model, torch_private.Attached()
+        if model is not None:
+            self._attached.around_forward(model, self._before_forward, self._after_forward)
+        for optimizer in self._optimizers:
+            self._attached.around_step(optimizer, self._before_optimizer, self._after_optimizer)
+
+    def __exit__(self, *_: object) -> None:
+        self._attached.remove()
+
+    # They add nothing to a compiled graph. A replica of the model has its hooks, and is not followed.
+
+    def _before_forward(self, module: nn.Module, _: Any) -> None:
+        if not torch.compiler.is_compiling() and module is self._model:
+            self._phases.forward()
+
+    def _after_forward(self, module: nn.Module, _: Any, output: Any) -> None:
+        if not torch.compiler.is_compiling() and module is self._model:
+            self._phases.await_backward(output)
+
+    def _before_optimizer(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._phases.enter("optimizer")
+
+    def _after_optimizer(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._phases.enter("other")

@@ -31,7 +31,7 @@ class Step:
     def has_ended(self) -> bool:
         return self.phases.clock.has_passed(self.phases.marks[-1][0]) and self.collectives.has_ended()
 
-    def fields(self, origin: tuple[Moment, float], *, with_spans: bool) -> dict[str, Any]:
+    def fields(self, origin: tuple[Moment, float]) -> dict[str, Any]:
         """The "step" event. `origin` is an earlier moment and the wall-clock time that it stands for."""
         spans = self.phases.spans()
         phase_s: dict[str, float] = {}
@@ -48,7 +48,7 @@ class Step:
         if total := sum(weight for _, weight in self.losses):
             mean = sum(float(loss) * weight for loss, weight in self.losses if weight) / total
             values |= {"loss": mean, "loss_weight": total}
-        if with_spans:
+        if self.collectives.detailed:
             values["phases"] = [[phase, round(start, 7), round(end, 7)] for phase, start, end in spans]
             values["collectives"] = self.collectives.spans()
         return values

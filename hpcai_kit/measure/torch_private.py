@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -115,38 +116,42 @@ def is_compiled(model: nn.Module) -> bool:
     return any(hasattr(m, "_orig_mod") or m._compiled_call_impl is not None for m in model.modules())
 
 
-@contextmanager
-def around_forward(
-    model: nn.Module, before: Callable[[], None], after: Callable[[Any], None]
-) -> Iterator[None]:
-    """Call `before()` and `after(output)` around the model, and add nothing to a compiled graph."""
+class Attached:
+    """Hooks, put straight into torch's tables: `register_forward_hook` is too slow for each step."""
 
-    def pre_hook(module: nn.Module, _: Any) -> None:
-        if not torch.compiler.is_compiling() and module is model:  # not a replica, which copies hooks
-            before()
+    def __init__(self) -> None:
+        self._tables: list[Any] = []
+        self._compiled: tuple[nn.Module, Any] | None = None
 
-    def post_hook(module: nn.Module, _: Any, output: Any) -> None:
-        if not torch.compiler.is_compiling() and module is model:
-            after(output)
+    def around_forward(self, model: nn.Module, before: Any, after: Any) -> None:
+        """`before` is the model's first forward pre-hook, and `after` its last forward hook."""
+        if (call := model._compiled_call_impl) is None:
+            self._add(model._forward_pre_hooks, before).move_to_end(id(self), last=False)
+            self._add(model._forward_hooks, after)
+            return
 
-    def wrap(call: Any) -> Any:
-        def called(*args: Any, **kwargs: Any) -> Any:
-            pre_hook(model, args)
-            output = call(*args, **kwargs)
-            post_hook(model, args, output)
+        def called(*args: Any, **kwargs: Any) -> Any:  # `model.compile()` would trace hooks, not run them
+            before(model, args)
+            after(model, args, output := call(*args, **kwargs))
             return output
 
-        return called
+        self._compiled, model._compiled_call_impl = (model, call), called
 
-    if model._compiled_call_impl is not None:  # `model.compile()` would trace hooks, not run them
-        with replaced(model, "_compiled_call_impl", wrap):
-            yield
-    else:  # through the base class, because a TorchScript module runs hooks but refuses to register them
-        with (
-            nn.Module.register_forward_pre_hook(model, pre_hook, prepend=True),
-            nn.Module.register_forward_hook(model, post_hook),
-        ):
-            yield
+    def around_step(self, optimizer: torch.optim.Optimizer, before: Any, after: Any) -> None:
+        self._add(optimizer._optimizer_step_pre_hooks, before)
+        self._add(optimizer._optimizer_step_post_hooks, after)
+
+    def _add(self, table: Any, hook: Any) -> Any:
+        table[id(self)] = hook
+        self._tables.append(table)
+        return table
+
+    def remove(self) -> None:
+        for table in self._tables:
+            del table[id(self)]
+        if self._compiled:
+            model, call = self._compiled
+            model._compiled_call_impl = call
 
 
 def intercept(library: torch.library.Library, name: str, handler: Callable[..., Any]) -> None:
@@ -160,7 +165,7 @@ def intercept(library: torch.library.Library, name: str, handler: Callable[..., 
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(names, args, strict=False))
-        return handler(lambda: operator.redispatch(keys & below, *args, **kwargs), arguments)
+        return handler(partial(operator.redispatch, keys & below, *args, **kwargs), arguments)
 
     # Every call passes the key BackendSelect, where these operators have no kernel of their own.
     library.impl(name, torch.compiler.disable(kernel), "BackendSelect", with_keyset=True)

@@ -35,6 +35,9 @@ class Layout:
     balanced: bool | None = (
         None  # spare the last stage layers, as it has the loss. None: if attention is flash
     )
+    bucket_view: bool = (
+        False  # DDP's gradient_as_bucket_view: the buckets are no second copy of the gradients
+    )
 
     def __post_init__(self) -> None:
         for name in ("dp", "tp", "pp", "micro_batch", "interleave"):

@@ -89,7 +89,7 @@ def _state(model: Model, layout: Layout, parameters: int) -> tuple[float, float,
         copies = unit * layout.number_bytes * (3 if layout.zero == 3 else 1)
     elif layout.precision == "autocast" and layout.recompute != "full":
         copies = 2 * parameters
-    if layout.zero < 2 and layout.dp > 1 and layout.pp == 1:  # DDP's buckets
+    if layout.zero < 2 and layout.dp > 1 and layout.pp == 1 and not layout.bucket_view:  # DDP's buckets
         copies += parameters * (2 if mixed else 4)
     return weights, gradients, optimizer, copies
 

@@ -2,6 +2,16 @@
 
 from hpcai_kit.records.files import Event, pause_after, to_json
 from hpcai_kit.records.folder import Outcome, RunInfo, RunRecord
-from hpcai_kit.records.journal import emit, run_folder
+from hpcai_kit.records.journal import emit, emit_all, run_folder
 
-__all__ = ["Event", "Outcome", "RunInfo", "RunRecord", "emit", "pause_after", "run_folder", "to_json"]
+__all__ = [
+    "Event",
+    "Outcome",
+    "RunInfo",
+    "RunRecord",
+    "emit",
+    "emit_all",
+    "pause_after",
+    "run_folder",
+    "to_json",
+]

@@ -69,9 +69,9 @@ def read_json(path: Path) -> Any:
         return None
 
 
-def append_event(path: Path, event: Event) -> None:
+def append_event(path: Path, *events: Event) -> None:
     with open(open_private(path, os.O_WRONLY | os.O_APPEND), "wb") as file:
-        file.write(to_json(event).encode() + b"\n")
+        file.write("".join(to_json(event) + "\n" for event in events).encode())
 
 
 class EventTail:

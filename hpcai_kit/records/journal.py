@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from hpcai_kit.records.files import append_event
+from hpcai_kit.records.files import Event, append_event
 
 _path: Path | None = None
 
@@ -17,8 +17,13 @@ def open_journal(path: Path) -> None:
 
 def emit(kind: str, **fields: Any) -> None:
     """Append one event, stamped with the wall-clock `time`. Outside a rank this does nothing."""
-    if _path is not None:
-        append_event(_path, {"kind": kind, "time": time.time(), **fields})
+    emit_all([{"kind": kind, **fields}])
+
+
+def emit_all(events: list[Event]) -> None:
+    """The same for several events, each with its `kind`, in one write."""
+    if _path is not None and events:
+        append_event(_path, *({"kind": event["kind"], "time": time.time(), **event} for event in events))
 
 
 def run_folder() -> Path | None:

@@ -54,11 +54,12 @@ def batch_norms(module: nn.Module) -> list[nn.Module]:
 def checkpoint_block(block: nn.Module, selective: bool) -> None:
     """Make `block` drop its activations, and compute them again when the backward pass needs them."""
     # A subclass, not a wrapper: the block keeps its attributes, and its parameters keep their names.
-    block.__class__ = _checkpointed(type(block), selective, bool(batch_norms(block)))
+    plain: Any = type(block)
+    block.__class__ = _checkpointed(plain, selective, bool(batch_norms(block)))
 
 
 @cache  # torch.compile shares one program between blocks only if they have the same class
-def _checkpointed(plain: type[nn.Module], selective: bool, keeps_statistics: bool) -> type[nn.Module]:
+def _checkpointed(plain: Any, selective: bool, keeps_statistics: bool) -> type[nn.Module]:
     options: dict[str, Any] = (
         {"context_fn": partial(create_selective_checkpoint_contexts, _WORTH_KEEPING)} if selective else {}
     )

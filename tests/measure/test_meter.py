@@ -304,5 +304,5 @@ def test_on_cuda_no_timed_step_synchronises_and_the_peak_is_the_allocators():
 def test_on_cuda_a_budget_is_enforced_and_then_lifted():
     torch.cuda.empty_cache()
     with pytest.raises(torch.OutOfMemoryError):
-        train(net().cuda(), device="cuda", batch=2**20, budget="200MiB")
-    assert train(net().cuda(), device="cuda", batch=2**20).summary.peak_bytes > 200 * 2**20
+        train(net().cuda(), device="cuda", batch=2**17, budget="100MiB")
+    assert train(net().cuda(), device="cuda", batch=2**17).summary.peak_bytes > 100 * 2**20

@@ -250,4 +250,4 @@ def test_traffic_does_not_grow_with_the_tables_and_a_rank_holds_only_its_own():
     assert many["tables"][0] == few["tables"][0] < 5000
     assert many["ddp"][0] > 2 * one_table
     assert many["tables"][1] == pytest.approx(3 * one_table, rel=0.02)  # and AdamW's two moments
-    assert many["ddp"][1] > 2 * 5 * one_table  # those, the gradient and DDP's copy of it, for both tables
+    assert many["ddp"][1] > 2 * 4 * one_table  # those and the gradient, for both tables

@@ -81,7 +81,7 @@ def read_steps(by_rank: Mapping[int, Sequence[Event]]) -> Steps | None:
         samples=np.array([[event.get("samples") or 0 for event in row] for row in rows], dtype=float),
         flops_per_sample=np.array([probe.get("flops_per_sample") or 0.0 for probe in probes]),
         activations=np.array([probe.get("largest", {}).get("activations", 0.0) for probe in probes]),
-        calls=rows[0][0].get("collectives", []),
+        calls=next((row[0]["collectives"] for row in rows if "collectives" in row[0]), []),
         setup={k: v for e in first if e["kind"] == "setup" for k, v in e.items() if v is not None},
         window=(rows[0][0]["start"], rows[-1][0]["start"] + rows[-1][0]["step_s"]),
     )

@@ -17,7 +17,7 @@ def ladder_on_paper(parameters: float, activations: float, ranks: int) -> dict[s
     copy = 4 * parameters
     state = {"parameters": copy, "gradients": copy, "optimizer": 2 * copy}
     one = state | {"activations": activations, "other": 0}
-    ddp = one | {"activations": activations / ranks, "other": copy}  # its buckets
+    ddp = one | {"activations": activations / ranks}
     # Whole for a moment: the block at work, the next one, and a block's gradient.
     fsdp = ddp | {kind: size / ranks for kind, size in state.items()} | {"other": 3 * copy / _BLOCKS}
     bf16 = fsdp | {"activations": fsdp["activations"] / 2, "other": fsdp["other"] / 2}
@@ -39,7 +39,9 @@ def predicted_ladder(million_parameters: int = 100, activations_GiB: int = 64, r
 def planned_rungs(model: str, global_batch: int, node_gbps: float) -> list[Summary]:
     """The rungs of `hk.ladder` on two nodes of four A100s, by the planner. It has no model of DP."""
     nodes = planner.cluster("a100_80gb", gpus=8, gpus_per_node=4, node_gbps=node_gbps)
-    ddp = planner.Layout(dp=8, micro_batch=global_batch // 8, precision="fp32", overlap=True)
+    ddp = planner.Layout(
+        dp=8, micro_batch=global_batch // 8, precision="fp32", overlap=True, bucket_view=True
+    )
     bf16 = replace(ddp, zero=3, precision="autocast")
     layouts = {
         "one device": replace(ddp, dp=1, micro_batch=global_batch),

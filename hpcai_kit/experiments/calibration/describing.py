@@ -55,4 +55,5 @@ def layout_of(recipe: Recipe, ranks: int, global_batch: int) -> Layout:
         precision="fp32" if recipe.precision == "fp32" else "autocast",
         overlap=recipe.pp == 1,
         balanced=False,
+        bucket_view=recipe.accumulation == 1,
     )

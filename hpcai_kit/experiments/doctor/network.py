@@ -18,7 +18,8 @@ def all_reduce(placed: Placement) -> Finding:
     (seconds,), (rate,) = curve.seconds, curve.bus_bandwidths
     detail = (
         f"4 MiB among {curve.ranks} ranks {curve.where}: {format_seconds(seconds)}, {format_bytes(rate)}/s, "
-        f"by {backend} over {curve.transport or 'a transport that it did not name'} ({source_of(curve.hardware)})"
+        f"by {backend} over {curve.transport or 'a transport that it did not name'} "
+        f"({source_of(curve.hardware)})"
     )
     remedy = curve.warning
     if not remedy and placed.nodes > 1 and rate < _SLOW:

@@ -65,7 +65,9 @@ class _Message(dist.Work):
         self._request, self._tensor, self._flat, self._receiving = request, tensor, flat, receiving
 
     def wait(self, timeout: Any = None) -> bool:
-        with Collectives.active.phases.communicating() if Collectives.active else nullcontext():
+        if Collectives.active:
+            Collectives.active.phases.communicating(self._request.Wait)
+        else:
             self._request.Wait()
         if self._receiving and self._flat.data_ptr() != self._tensor.data_ptr():
             self._tensor.detach().copy_(self._flat.view(self._tensor.shape))

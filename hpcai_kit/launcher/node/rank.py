@@ -217,6 +217,8 @@ def main(order: Order) -> None:
         ending, pulse.returned = {"how": "returned", "time": time.time()}, True
     except BaseException as error:  # whatever it is, it goes into the report
         ending = _failure(error, record)
+        with suppress(OSError, RuntimeError):  # the disk or the GPU may be what failed
+            flush_meters(wait=False)
     if sampler := telemetry.current():
         sampler.stop()
     try:
