@@ -60,7 +60,7 @@ def what_the_reader_has():
     }
 
 
-QUICK = ["README.md", "launching.md", "clusters.md", "measuring.md"]
+QUICK = ["README.md", "gpus.md", "launching.md", "clusters.md", "measuring.md"]
 # The planner's tests run its page, and check what that prints. A guide's fragments are no programs.
 ELSEWHERE = ["planner.md", "writing-lessons.md"]
 SHORTER = {

@@ -90,6 +90,7 @@ def write_sensors(record, rank, end, rates, gpu, given):
     machine = {
         "host": "node",
         "pid": 100 + rank,
+        "ancestors": [50, 1],
         "gpu": f"GPU-{rank}" if gpu else None,
         "gpus_given": [f"GPU-{index}" for index in range(given) if gpu],
         "devices": [
@@ -195,6 +196,7 @@ HEALTHY = {
     "GPUs flat out, at their power limit": {"gpu": on([], {}, {})},
     "MIG": {"gpu": on(ALL, {"utilization": None}, {})},
     "idle contexts on GPU 0": {"gpu": on([0], {"other_pids": [101, 102, 103]}, {})},
+    "the notebook's own context": {"gpu": on([0], {"other_pids": [50]}, {})},
     "a container's pids": {"gpu": on(ALL, {"other_pids": [9], "own_process_seen": False}, {})},
     "CUDA's usual start": {"gpu": on([], {}, {}), "set_up": 8},
 }

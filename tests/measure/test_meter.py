@@ -79,6 +79,13 @@ def test_warm_up_and_memory_steps_are_not_timed():
     assert [e["timed"] for e in meter.events if e["kind"] == "step"] == [False, False, True, False, True]
 
 
+def test_every_step_has_its_totals_and_a_sample_of_them_a_timeline():
+    steps = [event for event in train(net(), steps=40, batch=1).events if event["kind"] == "step"]
+    assert [event["step"] for event in steps] == list(range(1, 41))
+    assert all(event["phase_s"]["backward"] > 0 and "loss" in event for event in steps)
+    assert [event["step"] for event in steps if "phases" in event] == [*range(1, 15), 26, 39]
+
+
 def test_what_was_not_measured_is_missing():
     summary = train(net(), steps=1).summary
     assert (summary.step_s, summary.samples_per_s, summary.peak_bytes, summary.mfu) == (None,) * 4

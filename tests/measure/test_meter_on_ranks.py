@@ -132,3 +132,40 @@ def test_a_run_without_a_meter_says_how_to_add_one():
     run = hk.launch(lambda: None, ranks=1, quiet=True)
     with pytest.raises(hk.KitError, match="meter.step"):
         summaries(run.record)
+
+
+def test_the_last_quick_steps_before_a_failure_are_in_the_record():
+    def fails():
+        meter = hk.Meter()
+        for step in range(5):
+            with meter.step():
+                meter.log_loss(float(step))
+        raise ValueError
+
+    with pytest.raises(hk.RunFailed) as failure:
+        hk.launch(fails, ranks=1, quiet=True)
+    assert failure.value.run.summary.loss == [0, 1, 2, 3, 4]
+
+
+def test_among_fake_ranks_memory_and_traffic_are_given_and_what_is_unknown_is_missing():
+    run = hk.launch(train, "fsdp", ranks=8, backend="fake", device="cpu", quiet=True)
+    summary = run.summary
+    assert len(run.results) == 1 and (summary.ranks, summary.fake_ranks, summary.global_batch) == (8, 7, 64)
+    assert summary.largest["parameters"] == BYTES / 8
+    assert summary.collectives["reduce_scatter"]["bytes"] == BYTES
+    assert summary.samples_per_s is None and "communication" not in summary.phase_s
+    assert "rank 0 of 8" in repr(hk.table(run)) and "left out" in summary.stand_in
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda **options: hk.train("gpt", **options),
+        lambda **options: hk.predict("gpt", {}, **options),
+        lambda **options: hk.bench("gpt", **options),
+        lambda **options: hk.compare_gradients(print, hk.workload("gpt"), **options),
+    ],
+)
+def test_nothing_that_needs_a_result_runs_among_fake_ranks(call):
+    with pytest.raises(hk.UsageError, match='backend="fake"'):
+        call(ranks=2, backend="fake")

@@ -9,6 +9,7 @@ import torch
 
 import hpcai_kit as hk
 from hpcai_kit.training.batches import load, pieces
+from hpcai_kit.training.strategies.lazy_adamw import LazyAdamW
 from hpcai_kit.training.trainer import Trainer
 
 pytestmark = pytest.mark.gpu
@@ -112,6 +113,21 @@ def test_a_step_that_overflows_in_fp16_is_skipped_by_every_optimizer():
     run = hk.launch(overflow_then_learn, small_gpt(), dlrm, ranks=min(2, hk.site().ranks), quiet=True)
     for (name, scale), moved in (item for rank in run.results for item in rank.items()):
         assert moved == 0 if scale == 2.0**100 else 0 < moved < float("inf"), name
+
+
+def test_lazy_adamw_gives_the_cpus_result_when_rows_are_read_several_times():
+    tables = [
+        torch.nn.Embedding.from_pretrained(torch.ones(6, 2, device=d), False, sparse=True)
+        for d in ("cpu", "cuda")
+    ]
+    for table in tables:
+        optimizer = LazyAdamW(table.parameters(), lr=0.1)
+        for rows in ([4, 1, 4, 4, 0], [1, 1, 5, 4]):
+            read = table(torch.tensor(rows, device=table.weight.device))
+            (read * torch.arange(len(rows), device=read.device)[:, None].cos()).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(tables[1].weight.cpu(), tables[0].weight)
 
 
 def test_attention_uses_a_fused_kernel():

@@ -38,6 +38,18 @@ def meter():
     return meter
 
 
+def test_a_speed_up_comes_with_the_baselines_settings():
+    plain = {"device": "cuda", "recipe": {"precision": "fp32", "tf32": False, "compile": False}}
+    runs = [
+        rung("one", 100, 0.8, samples_per_s=20, **plain),
+        rung("two", 50, 0.1, samples_per_s=160, ranks=2, **plain),
+    ]
+    assert "8.0× the speed of the baseline (1 GPU, fp32, TF32 off, not compiled)" in words(
+        hk.plot_savings(runs)
+    )
+    assert "Baseline: 1 GPU, fp32, TF32 off, not compiled" in words(hk.plot_scaling(runs))
+
+
 def test_savings_state_the_finding_and_the_conditions():
     rungs = [
         rung("one", 100, 0.4),
