@@ -27,7 +27,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import hpcai_kit as hk
 from hpcai_kit.measure.clock import Clock
-from hpcai_kit.training.loop import Plan, take_steps
+from hpcai_kit.training.loop import Plan, local_batches, take_steps
 from hpcai_kit.training.trainer import Trainer
 
 STEPS = 8  # a turn
@@ -41,7 +41,7 @@ def kit(workload, strategy):
 
     def turn():
         trainer.steps_done = 0
-        take_steps(trainer, plan)
+        take_steps(trainer, plan, local_batches(plan, hk.device()))
 
     return trainer.optimizer, turn
 

@@ -139,7 +139,7 @@ def collective_ratios(calls, constants):
 def fullness(runs, constants):
     """The predicted peak of each run, over its GPU's memory."""
     peaks = [peak_memory(r.model, constants["A100"], r.layout, r.global_batch).total for r in runs]
-    return [peak / run.cluster.device.memory_bytes for peak, run in zip(peaks, runs, strict=True)]
+    return [peak / run.cluster.device.usable_bytes for peak, run in zip(peaks, runs, strict=True)]
 
 
 def timed_on_known_memory(sets):

@@ -21,3 +21,29 @@ class KitError(Exception):
 
 class UsageError(KitError, ValueError):
     """A request that cannot work, refused before anything is started."""
+
+
+class EndsRun(KitError):
+    """Raised in a rank. Its message is the run's whole report, with no traceback."""
+
+    cause: str
+
+
+class Refused(EndsRun, UsageError):
+    """A request that only a rank can find to be wrong. It is raised before the first step."""
+
+    cause = "refused"
+
+
+class NotFinite(EndsRun):
+    cause = "not_finite"
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} Training has stopped, and nothing that is not finite was saved. Look for NaN in "
+            "the data, or try a lower learning rate, warmup=, clip=, or bf16 in place of fp16."
+        )
+
+
+class DiskFull(EndsRun):
+    cause = "disk_full"

@@ -36,6 +36,7 @@ class Summary:
     source: str = "measured"  # or "recorded" (earlier, on `device_name`), "predicted" or "emulated"
     stand_in: str | None = None  # what imitates hardware that is not here; such times are not the real ones
     notes: list[str] = field(default_factory=list)
+    failure: str | None = None  # why a ladder's configuration could not run
 
     # What ran, and where
     workload: str | None = None
@@ -120,7 +121,17 @@ class Summary:
         return cls(**{f.name: stored[f.name] for f in fields(cls) if f.name in stored})
 
     def __repr__(self) -> str:
-        shown = ("label", "source", "device", "ranks", "global_batch", "step_s", "peak_bytes", "stand_in")
+        shown = (
+            "label",
+            "source",
+            "device",
+            "ranks",
+            "global_batch",
+            "step_s",
+            "peak_bytes",
+            "stand_in",
+            "failure",
+        )
         values = {name: getattr(self, name) for name in shown if getattr(self, name) is not None}
         if self.out_of_memory:
             values["out_of_memory"] = True

@@ -1,5 +1,7 @@
 """`hpcai runs`: list, show, cancel and clean."""
 
+import re
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -57,23 +59,43 @@ def cancel(run: RunId) -> None:
 
 @app.command()
 def clean(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(help="Delete only these runs, with their checkpoints.", metavar="RUN..."),
+    ] = None,
     older_than: Annotated[
-        str, typer.Option(help='Keep the runs that ended within this time, as "7d".')
+        str, typer.Option(help='Keep the runs that ended within this time, as "7d" or "12h".')
     ] = "0",
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
 ) -> None:
-    """Delete the folders of runs that have ended, with their results."""
+    """Delete the folders of runs that have ended, with their results. One with checkpoints must be named."""
     import shutil
     import time
 
     from hpcai_kit.analysis.units import counted
-    from hpcai_kit.experiments.launching import runs
+    from hpcai_kit.errors import UsageError
+    from hpcai_kit.experiments.launching import open_run, runs
     from hpcai_kit.launcher.units import parse_time
 
+    if older_than != "0" and not re.fullmatch(r"\s*\d.*[a-zA-Z]\s*", older_than):
+        raise UsageError(f"--older-than {older_than} needs a unit, as in 7d, 12h or 30m.")
     before = time.time() - parse_time(older_than)
-    old = [run for run in runs() if (outcome := run.record.outcome) and outcome.ended <= before]
+    chosen = {run.folder: run for run in (map(open_run, names) if names else runs())}.values()
+    old = [run for run in chosen if (outcome := run.record.outcome) and outcome.ended <= before]
+    with_checkpoints = [run for run in old if _holds_checkpoints(run.folder)]
+    if not names:
+        old = [run for run in old if run not in with_checkpoints]
+        for run in with_checkpoints:
+            print(f"Keeping {run.id}, which holds checkpoints. `hpcai runs clean {run.id}` deletes it.")
     if old and not yes:
-        typer.confirm(f"Delete {counted(len(old), 'run')} in {old[0].folder.parent}?", abort=True)
+        also = ", with checkpoints" if names and with_checkpoints else ""
+        typer.confirm(f"Delete {counted(len(old), 'run')} in {old[0].folder.parent}{also}?", abort=True)
     for run in old:
         shutil.rmtree(run.folder)
     print(f"Deleted {counted(len(old), 'run')}.")
+
+
+def _holds_checkpoints(folder: Path) -> bool:
+    """Those of hk.train or torch.distributed.checkpoint, or a file of weights."""
+    weights = (".distcp", ".pt", ".pth", ".ckpt", ".safetensors")
+    return any(path.suffix in weights for path in folder.rglob("*"))

@@ -25,7 +25,7 @@ def train(
     pp: Annotated[int, Option(help="gpt: pipeline parallelism; this many stages")] = 1,
     pipeline_schedule: Annotated[str, Option(help="With --pp: 1f1b or gpipe")] = "1f1b",
     microbatches: Annotated[int | None, Option(help="With --pp; by default up to 4 for each stage")] = None,
-    optimizer: Annotated[str, Option(help="adamw or sgd")] = "adamw",
+    optimizer: Annotated[str, Option(help="adamw or sgd; with tables, also lazy_adamw")] = "adamw",
     schedule: Annotated[str, Option(help="Of the learning rate: constant or cosine")] = "constant",
     warmup: Annotated[int, Option(help="Steps over which the learning rate first rises")] = 0,
     accumulation: Annotated[int, Option(help="Pieces in which a rank works through its share")] = 1,

@@ -10,6 +10,7 @@ from hpcai_kit.analysis import Summary
 from hpcai_kit.errors import KitError, UsageError
 from hpcai_kit.experiments import sizing, train
 from hpcai_kit.experiments.launching import Run
+from hpcai_kit.experiments.refusals import raising_refusals
 from hpcai_kit.launcher import Placement, RunFailed, hardware, place
 from hpcai_kit.launcher.placement import SiteName
 from hpcai_kit.measure.gpu_speed import Gpu
@@ -92,34 +93,39 @@ def ladder(
         ranks, nodes, site, device, time, quiet: as for `hk.launch`.
 
     Returns:
-        A summary for each configuration, as a list that shows as a table.
+        A summary for each configuration, as a list that shows as a table. If one could not run, its `failure`
+        says why.
 
     Raises:
-        UsageError: before anything is queued, if a configuration cannot run on these devices.
-        RunFailed: if a run fails for another reason than memory, or the standard ladder's compilation.
+        UsageError, RunFailed: the first configuration's error, if none of them could run.
     """
     widest = place(ranks=ranks, nodes=nodes, site=site, device=device)
     steps = 10 if steps is None else steps
     require_count("steps", steps, least=FEWEST_STEPS)
 
-    def plans(widest: Placement) -> list[tuple[Plan, Placement]]:
+    def plans(widest: Placement) -> list[tuple[Plan | UsageError, str, Placement]]:
         chosen = workload
         if isinstance(chosen, str):
             chosen = sizing.sized(chosen, widest, "small", ranks=widest.ranks, amp=True)
-        chosen, planned = train.changed(chosen, steps=steps, batch_size=batch_size), []
+        chosen = train.changed(chosen, steps=steps, batch_size=batch_size)
+        planned: list[tuple[Plan | UsageError, str, Placement]] = []
         recipes = standard_rungs(widest, sizing.gpu_of(widest)) if rungs is None else rungs
         for label, recipe in _labelled(recipes):
             if memory_budget is not None:
                 recipe = replace(recipe, memory_budget=memory_budget)
             where = train.narrowed(widest, recipe)
-            planned.append((train.make_plan(chosen, recipe, where, label, seed), where))
+            try:
+                plan = train.make_plan(chosen, recipe, where, label, seed)
+                planned.append((plan, plan.label, where))
+            except UsageError as error:
+                planned.append((error, label or recipe.label, where))
         return planned
 
-    plans(widest)  # what cannot run is refused before anything is queued
+    before_queueing = [plan for plan, _, _ in plans(widest)]
+    if isinstance(first := before_queueing[0], UsageError) and Plan not in map(type, before_queueing):
+        raise first
     with train.hold(widest, time) as held:  # only now can a cluster's GPUs be seen
-        if rungs is None:
-            return _measure_standard(plans(held), held, quiet)
-        return Summaries(measure(plan, where, held, quiet) for plan, where in plans(held))
+        return _measure_each(plans(held), held, rungs is None, quiet)
 
 
 def standard_rungs(where: Placement, gpu: Gpu | None = None) -> dict[str, Recipe]:
@@ -166,24 +172,34 @@ def measure(plan: Plan, where: Placement, widest: Placement, quiet: bool) -> Sum
         return Run(failure.run.record).summary
 
 
-def _measure_standard(planned: list[tuple[Plan, Placement]], widest: Placement, quiet: bool) -> Summaries:
-    found, compiles = Summaries(), True
-    for plan, where in planned:
-        plan = replace(plan, recipe=replace(plan.recipe, compile=plan.recipe.compile and compiles))
-        one_gpu = widest.ranks == 1 and plan.recipe.strategy != "single"
+def _measure_each(
+    planned: list[tuple[Plan | UsageError, str, Placement]], widest: Placement, standard: bool, quiet: bool
+) -> Summaries:
+    """A configuration that cannot run is marked, and the others go on."""
+    found, errors, compiles = Summaries(), list[KitError](), True
+    for plan, label, where in planned:
         try:
-            found.append((_measure_as_rank_zero if one_gpu else measure)(plan, where, widest, quiet))
-        except RunFailed as failure:
-            if not plan.recipe.compile:
+            if isinstance(plan, UsageError):
+                raise plan
+            plan = replace(plan, recipe=replace(plan.recipe, compile=plan.recipe.compile and compiles))
+            one_gpu = standard and widest.ranks == 1 and plan.recipe.strategy != "single"
+            with raising_refusals():
+                found.append((_measure_as_rank_zero if one_gpu else measure)(plan, where, widest, quiet))
+        except (UsageError, RunFailed) as error:
+            if isinstance(error, RunFailed) and error.cause == "cancelled":
                 raise
-            compiles = False  # it needs Triton and a C compiler, and does not take every model
-            note = f"torch.compile failed, so nothing is compiled: {str(failure).splitlines()[0]}"
-            kept = {
-                name: getattr(found[-1], name)
-                for name in ("source", "device", "device_name", "ranks", "nodes")
-            }
-            found.append(Summary(plan.label, notes=[note], **kept))
-    return found
+            errors.append(error)
+            found.append(
+                Summary(label, failure=str(error).splitlines()[0], ranks=where.ranks, nodes=where.nodes)
+            )
+            if standard and isinstance(plan, Plan) and plan.recipe.compile:
+                compiles = False  # it needs Triton and a C compiler, and does not take every model
+                found[-1].notes.append("torch.compile failed, so the later configurations are not compiled.")
+    ran = next((summary for summary in found if not summary.failure), None)
+    if ran is None:
+        raise errors[0]
+    hardware_of = {name: getattr(ran, name) for name in ("source", "device", "device_name")}
+    return Summaries(replace(summary, **hardware_of) if summary.failure else summary for summary in found)
 
 
 def _measure_as_rank_zero(plan: Plan, where: Placement, widest: Placement, quiet: bool) -> Summary:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from hpcai_kit.errors import UsageError
 from hpcai_kit.experiments import sizing, train
 from hpcai_kit.experiments.ladder import FEWEST_STEPS, Summaries, measure
+from hpcai_kit.experiments.refusals import raising_refusals
 from hpcai_kit.launcher import Placement, place
 from hpcai_kit.launcher.placement import SiteName
 from hpcai_kit.training import Recipe
@@ -72,7 +73,7 @@ def scaling(
 
     sweep(widest)  # what cannot run is refused before anything is queued
     found = []
-    with train.hold(widest, time) as held:
+    with train.hold(widest, time) as held, raising_refusals():
         for plan, where, kinds in sweep(held) * repeats:
             summary = measure(plan, where, held, quiet)
             found += [replace(summary, scaling=kind) for kind in kinds]

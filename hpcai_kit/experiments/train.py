@@ -13,6 +13,7 @@ import torch
 from hpcai_kit.errors import UsageError
 from hpcai_kit.experiments import sizing
 from hpcai_kit.experiments.launching import Run, holding, launch
+from hpcai_kit.experiments.refusals import check_before_queueing, raising_refusals
 from hpcai_kit.launcher import Placement, hardware, place
 from hpcai_kit.launcher.placement import SiteName
 from hpcai_kit.launcher.units import parse_time
@@ -56,22 +57,27 @@ def train(
     `ranks` counts devices; by default all that the site offers. `steps`, `lr` and the global `batch_size`
     are the workload's unless given. `load` names weights to start from, and `save` a file for the weights
     at the end. With a folder of `checkpoints`, the run goes on from the newest one there, and saves its own
-    every so many steps or every "10m", keeping the last `keep`. The other arguments are `hk.launch`'s.
+    every so many steps or every "10m", keeping the last `keep`. A run that reaches its time limit
+    saves first. The other arguments are `hk.launch`'s.
+
+    Raises:
+        UsageError: before training, if the run cannot work or would not compute what one process does.
+        RunFailed: if it fails, as when its loss is no longer finite. The report says what was saved.
     """
     recipe = as_recipe(recipe)
     where = place_recipe(recipe, ranks, nodes, site, device)
     if isinstance(workload, str):
         workload = built_in(workload, where, checkpoints, load)
     workload = changed(workload, steps=steps, batch_size=batch_size, lr=lr)
-    if recipe.strategy == "auto" and workload.strategy and recipe.model_ranks == 1:
-        recipe = replace(recipe, strategy=workload.strategy)
-    plan = make_plan(workload, recipe, where, label, seed)
+    plan = make_plan(workload, for_workload(recipe, workload), where, label, seed)
+    if load is not None:
+        plan = replace(plan, load=locate(Path(load).expanduser().resolve()))
     if checkpoints is not None or requeue:
         plan = replace(plan, saving=plan_saving(plan, checkpoints, checkpoint_every, keep))
     elif checkpoint_every is not None:
         raise UsageError("checkpoint_every needs a folder to save to: give `checkpoints` too.")
-    if load is not None:
-        plan = replace(plan, load=locate(Path(load).expanduser().resolve()))
+    elif time is not None or where.site.scheduler != "local":  # it saves only if it runs out of time
+        plan = replace(plan, saving=Saving(None, at_end=False, load=_identity(plan.load)))
     if save is not None:
         plan = replace(plan, save=writable(save))
     over_mpi4py = where.backend(backend) == "mpi" and not torch.distributed.is_mpi_available()
@@ -81,9 +87,17 @@ def train(
         raise UsageError(
             f'MPI through mpi4py cannot run "{plan.recipe.strategy}". Use "ddp", or Gloo or NCCL.'
         )
+    check_before_queueing(plan, where)
     # DP is one rank, which would be given one device. So first hold all that it needs.
-    with hold(where, time) if plan.devices > 1 else nullcontext():
+    with hold(where, time) if plan.devices > 1 else nullcontext(), raising_refusals():
         return run_plan(plan, where, backend=backend, time=time, requeue=requeue, quiet=quiet)
+
+
+def for_workload(recipe: Recipe, workload: Workload) -> Recipe:
+    """A workload may say what the strategy "auto" means for it."""
+    if recipe.strategy == "auto" and workload.strategy and recipe.model_ranks == 1:
+        return replace(recipe, strategy=workload.strategy)
+    return recipe
 
 
 def as_recipe(recipe: Recipe | None) -> Recipe:
@@ -151,13 +165,19 @@ def plan_saving(
             raise UsageError(f"Cannot keep checkpoints in {folder}: name a folder that you may write to.")
         if (folder / MANIFEST).exists():
             raise UsageError(f"{folder} is one checkpoint. Give the folder that holds it: {folder.parent}.")
-        for newest in finished(folder)[-1:]:
-            require_same_run(newest, plan.workload, plan.recipe, plan.seed)
+    # Weights from the folder itself are those that the run goes on from anyway.
+    load = None if plan.load is None or plan.load.parent == folder else _identity(plan.load)
+    for newest in finished(folder)[-1:] if folder else ():
+        require_same_run(newest, plan.workload, plan.recipe, plan.seed, load)
     if every is None or (isinstance(every, str) and not every.isdecimal()):
-        return Saving(folder, every_seconds=parse_time(every or "10m") or math.inf, keep=keep)
+        return Saving(folder, every_seconds=parse_time(every or "10m") or math.inf, keep=keep, load=load)
     every = int(every) if isinstance(every, str) else every  # as the command line gives it
     require_count("checkpoint_every", every)
-    return Saving(folder, every_steps=every, keep=keep)
+    return Saving(folder, every_steps=every, keep=keep, load=load)
+
+
+def _identity(weights: Path | None) -> str | None:
+    return None if weights is None else f"{weights}, changed at {int(weights.stat().st_mtime)}"
 
 
 def threads_per_device(where: Placement) -> int:

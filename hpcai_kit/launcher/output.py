@@ -10,7 +10,8 @@ MOST_LINES = 1000  # on screen, for the whole run; the files keep everything
 MOST_COLUMNS = 2000
 _CHUNK = 256 * 1024
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
-_GREETING = re.compile(rb"\[Gloo\] Rank \d+ is connected to ")  # torch 2.8 prints it for every new group
+# torch 2.8 prints the first for every new group. DDP prints the second for a setting that hk.train chose.
+_NOISE = re.compile(rb"\[Gloo\] Rank \d+ is connected to |.{,80}find_unused_parameters=True was specified")
 
 
 def clean_line(raw: bytes) -> str:
@@ -66,7 +67,7 @@ class OutputTail:
                 while len(lines) <= self._share and (data := file.read(_CHUNK)):
                     place.offset += len(data)
                     *whole, rest = (place.unfinished + data).split(b"\n")
-                    lines += [line for line in whole if not _GREETING.match(line)]
+                    lines += [line for line in whole if not _NOISE.match(line)]
                     # Keep only what could be shown of a line that never ends.
                     place.unfinished = rest[rest.rstrip(b"\r").rfind(b"\r") + 1 :][: 8 * MOST_COLUMNS]
         except FileNotFoundError:

@@ -83,6 +83,8 @@ def _choose_site(site: SiteName, to_cluster: bool) -> tuple[Site, "reservations.
         return named, held if held and held.site == named else None
     if held:
         return held.site, held
+    if lost := reservations.lapsed():  # its work is meant for the cluster, never for the login node
+        return lost.site, None
     usual = sites.site()
     stays = not to_cluster and usual.local_launch and usual.scheduler != "local"
     return (sites.this_machine() if stays else usual), None
@@ -116,6 +118,9 @@ def place(
         raise UsageError(f'device={device!r} is not one of "auto", "cpu" and "cuda".')
     where, held = _choose_site(site, submitted or nodes is not None)
     local = where.scheduler == "local"
+    lost = reservations.lapsed() if site is None else None
+    if lost and ranks is None and nodes is None:
+        ranks, nodes = lost.ranks, lost.nodes
     per_node = held.info.ranks_per_node if held else where.ranks_per_node
     if ranks is None and local:
         ranks = math.ceil(per_node / (nodes or 1)) * (nodes or 1)
@@ -134,8 +139,10 @@ def place(
     _check_size(where, ranks, nodes)
 
     notes = []
-    if site is None and (why := reservations.lapsed()):
-        notes.append(f"The nodes that you reserved are no longer held. {why} hk.reserve gets new ones.")
+    if lost:
+        notes.append(
+            f"{lost!r}".partition("\n")[0] + " This run queues by itself. hk.reserve gets new nodes."
+        )
     if local and nodes > 1:
         notes.append(f"No cluster is in use: this machine's ranks are grouped as {nodes} nodes.")
     gpus = per_node if (held.info.device if held else where.device) == "cuda" else 0

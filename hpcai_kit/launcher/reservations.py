@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import re
 import threading
 import time
 from contextlib import suppress
@@ -11,13 +10,13 @@ from typing import Self
 from hpcai_kit.analysis.units import counted, spell_time
 from hpcai_kit.errors import KitError
 from hpcai_kit.launcher import schedulers
+from hpcai_kit.launcher.environment import is_secret
 from hpcai_kit.launcher.job import Job
 from hpcai_kit.launcher.sites import Site
 from hpcai_kit.records import Outcome, RunInfo, RunRecord
 from hpcai_kit.records.files import append_event, write_json
 
 _LEASE_EVERY = 5.0
-SECRET = re.compile(r"TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH|COOKIE", re.IGNORECASE)
 
 
 class Reservation:
@@ -48,7 +47,7 @@ class Reservation:
     def env_changes(self) -> dict[str, str | None]:
         """What has changed since the job took its copy. This goes through a file, so secrets stay behind."""
         names = {name for name, _ in set(self._env.items()) ^ set(os.environ.items())}
-        return {name: os.environ.get(name) for name in names if not SECRET.search(name)}
+        return {name: os.environ.get(name) for name in names if not is_secret(name, os.environ.get(name, ""))}
 
     def release(self) -> None:
         """Give the nodes back. Runs that are still on them are cancelled."""
@@ -85,10 +84,9 @@ def current() -> Reservation | None:
     return _held if _held and _held.active else None
 
 
-def lapsed() -> str | None:
-    """Why the reservation ended, if it did so without being released."""
-    outcome = _held.job.record.outcome if _held and _held.job else None
-    return outcome.report.partition("\n")[0] if outcome else None
+def lapsed() -> Reservation | None:
+    """The reservation, if it has ended without being released."""
+    return _held if _held and _held.job and _held.job.record.outcome else None
 
 
 def hold(reservation: Reservation) -> Reservation:

@@ -17,9 +17,16 @@ from typing import Any
 import cloudpickle
 
 from hpcai_kit.errors import KitError, UsageError
-from hpcai_kit.launcher import hardware
+from hpcai_kit.launcher import hardware, settings
 
 PYTHON = "{}.{}".format(*sys.version_info)
+
+
+class Chunks(list[Any]):
+    """A file that keeps what is written to it. pickle writes a large buffer as it is, so none is copied."""
+
+    def write(self, data: Any) -> None:
+        self.append(data)
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,7 @@ class Surroundings:
     path: list[str]
     prefix: str  # of the Python environment
     sources: dict[str, tuple[str, list[str]]]  # file name -> ("Cell In[3]", lines); cells are on no disk
-    torch_settings: tuple[str, str, bool] | None  # default dtype, matmul precision, deterministic
+    settings: dict[str, Any]  # of torch and of logging
     env: dict[str, str | None]  # changes to the environment that the rank inherits; None removes
 
 
@@ -67,8 +74,31 @@ def _moved(tensor: Any, device: str | None) -> Any:
     return _tensor_on, (device, tensor.detach().cpu(), is_parameter, tensor.requires_grad)
 
 
+def _storage_from(data: bytearray) -> Any:
+    import torch
+
+    return (torch.frombuffer(data, dtype=torch.uint8).clone() if data else torch.empty(0)).untyped_storage()
+
+
+def _typed(storage: Any, dtype: Any) -> Any:
+    import torch
+
+    return torch.empty(0, dtype=dtype).set_(storage)._typed_storage()
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: Any) -> None:
+        super().__init__(file, protocol=5)
+
     def reducer_override(self, obj: Any) -> Any:
+        # torch would write a whole storage again for each view of it, such as each row of a tensor.
+        if (torch := sys.modules.get("torch")) and type(obj) is torch.TypedStorage:
+            if (storage := obj._untyped_storage).device.type == "cpu" and not str(obj.dtype).startswith(
+                "torch.q"
+            ):
+                return _typed, (storage, obj.dtype)
+        elif torch and type(obj) is torch.UntypedStorage and obj.device.type == "cpu":
+            return _storage_from, (pickle.PickleBuffer(torch.empty(0, dtype=torch.uint8).set_(obj).numpy()),)
         # torch.ops and torch.backends.cudnn are modules of classes of their own, which cloudpickle refuses.
         if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:
             return pkgutil.resolve_name, (obj.__name__,)
@@ -76,7 +106,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _CallPickler(_Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: Chunks) -> None:
         super().__init__(file)
         self.files: set[str] = set()
         self.from_cells: dict[str, Any] = {}
@@ -123,7 +153,7 @@ def _culprit(parts: Iterator[tuple[str, Any]], seen: set[int]) -> str | None:
             continue
         seen.add(id(value))
         try:
-            _CallPickler(io.BytesIO()).dump(value)
+            _CallPickler(Chunks()).dump(value)
         except Exception:  # an object's own __reduce__ may raise anything
             return _culprit(_parts(value), seen) or f"{name} (a {type(value).__name__})"
     return None
@@ -139,10 +169,10 @@ def _cell_sources(files: set[str]) -> dict[str, tuple[str, list[str]]]:
     return sources
 
 
-def pack_call(function: Callable[..., Any], args: tuple[Any, ...], env: dict[str, str | None]) -> bytes:
+def pack_call(function: Callable[..., Any], args: tuple[Any, ...], env: dict[str, str | None]) -> Chunks:
     """Three pickles in a row: the surroundings, the call, and the cell-defined names that it holds."""
-    buffer = io.BytesIO()
-    pickler = _CallPickler(buffer)
+    chunks = Chunks()
+    pickler = _CallPickler(chunks)
     try:
         pickler.dump((function, args))
         pickler.dump(dict(pickler.from_cells))
@@ -153,17 +183,9 @@ def pack_call(function: Callable[..., Any], args: tuple[Any, ...], env: dict[str
             f"Cannot send {culprit} to the ranks: {error}. Each rank is a separate process, "
             "so make such things (open files, locks, generators, process groups) inside the function."
         ) from None
-    settings = None
-    if torch := sys.modules.get("torch"):
-        dtype = str(torch.get_default_dtype()).removeprefix("torch.")
-        try:
-            precision = torch.get_float32_matmul_precision()
-        except RuntimeError:  # set per backend, and so it has no one name
-            precision = "highest"
-        settings = (dtype, precision, torch.are_deterministic_algorithms_enabled())
     path = [os.path.abspath(entry) for entry in sys.path]
-    around = Surroundings(os.getcwd(), path, sys.prefix, _cell_sources(pickler.files), settings, env)
-    return pickle.dumps(around) + buffer.getvalue()
+    around = Surroundings(os.getcwd(), path, sys.prefix, _cell_sources(pickler.files), settings.read(), env)
+    return Chunks([pickle.dumps(around), *chunks])
 
 
 def open_own_pickle(path: Path, python: str) -> io.BufferedReader:
@@ -213,13 +235,13 @@ class _ResultPickler(_Pickler):
         return reduce_from_cell(obj) if _is_from_cell(obj) else super().reducer_override(obj)
 
 
-def pack_result(value: Any, rank: int) -> bytes:
-    buffer = io.BytesIO()
+def pack_result(value: Any, rank: int) -> Chunks:
+    chunks = Chunks()
     try:
-        _ResultPickler(buffer).dump(value)
+        _ResultPickler(chunks).dump(value)
     except Exception as error:
         raise KitError(
             f"Cannot send back the result of rank {rank} (a {type(value).__name__}): {error}. "
             "Return plain values, tensors or a state dict."
         ) from None
-    return buffer.getvalue()
+    return chunks

@@ -47,7 +47,7 @@ def _check_call(function: Any, args: tuple[Any, ...]) -> None:
             raise UsageError(f"The arguments do not fit {function.__name__}: {error}.") from None
 
 
-def _submit(where: Placement, call: bytes | None, **info: Any) -> RunRecord:
+def _submit(where: Placement, call: shipping.Chunks | None, **info: Any) -> RunRecord:
     root = sites.runs_root(where.site)
     scheduler = "held" if where.held else where.site.scheduler
     record = None
@@ -125,7 +125,7 @@ def start(
         "requeue": whole_number("requeue", requeue) if requeue else 0,
     }
     if requeue and (where.held or where.site.scheduler == "local"):
-        note = "This run is no job of its own, so it cannot be requeued. To go on, start it again."
+        note = "This run is no job of its own, so it cannot be requeued."
         where = replace(where, notes=(*where.notes, note))
     env = where.held.env_changes() if where.held else {}
     return _submit(where, shipping.pack_call(function, args, env), **info)

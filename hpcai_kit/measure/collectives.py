@@ -54,7 +54,7 @@ class Collectives:
         self.phases, self.detailed = phases, detailed
         self.any_issued = False
         self.calls: list[Call] = []
-        self._may_hold_tensors = may_hold_tensors
+        self.may_hold_tensors = may_hold_tensors
         self._unfinished: dict[int, tuple[dist.Work, Call]] = {}
 
     def __enter__(self) -> None:
@@ -91,7 +91,7 @@ class Collectives:
         try:
             work.get_future().add_done_callback(finished)
         except RuntimeError:  # Gloo's send and recv have no future: they end when their wait() does
-            if self._may_hold_tensors:
+            if self.may_hold_tensors:
                 self._unfinished[id(work)] = work, call
         return result
 

@@ -94,7 +94,7 @@ class MemoryWatch:
     def _count_buckets(self, wrapper: DistributedDataParallel, stack: ExitStack) -> None:
         """DDP's buckets live in C++, out of sight. They hold one copy of each dense gradient."""
         tables = [m for m in wrapper.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
-        dense = set(wrapper.parameters()) - {table.weight for table in tables if table.sparse}
+        dense = set(torch_private.averaged_by(wrapper)) - {table.weight for table in tables if table.sparse}
         size = sum(p.numel() * p.element_size() for p in dense if p.requires_grad)
         kind = "gradients" if wrapper.gradient_as_bucket_view else "other"
         self.ledger.resize(Block(kind), size, from_start=True)
@@ -188,7 +188,11 @@ class MemoryWatch:
             self._file_buffers(inputs)
             return
         if phase == "forward" and packet in flop_registry and inputs:
-            self.forward_flops[inputs[0].dtype] += flop_registry[packet](*args, **kwargs, out_val=result)
+            flops = flop_registry[packet](*args, **kwargs, out_val=result)
+            is_causal = torch_private.argument(
+                operator, "is_causal", args, kwargs
+            )  # half the scores are dropped
+            self.forward_flops[inputs[0].dtype] += flops // 2 if is_causal else flops
 
         # Backward runs without gradient mode, except while a checkpoint recomputes its activations.
         recomputing = self.ledger.phase == "backward" and torch.is_grad_enabled()

@@ -20,16 +20,17 @@ from hpcai_kit.analysis import Summary, summarize_events
 from hpcai_kit.analysis.units import parse_bytes
 from hpcai_kit.errors import KitError, UsageError
 from hpcai_kit.measure import cuda_memory, devices, torch_private
-from hpcai_kit.measure.clock import Clock, Moment
+from hpcai_kit.measure.clock import Clock
 from hpcai_kit.measure.collectives import Collectives, Tap
 from hpcai_kit.measure.memory import MemoryWatch
-from hpcai_kit.measure.phases import Hooks, Phases
+from hpcai_kit.measure.phases import Gap, Hooks, Phases
 from hpcai_kit.measure.step import Step
 
 # Every step keeps its totals. Following each collective costs time and space, so only a sample of the steps
 # keeps a timeline: the first ones, then one in 13 (a prime, so as not to fall in with a loop's own period).
 _FIRST_DETAILED, _DETAILED_EVERY, _LAST_DETAILED = 12, 13, 2500
 _REPORT_EVERY = 0.2  # seconds; short steps are written to the run folder several at a time
+_LARGER = 1.02  # than the largest input whose memory was watched
 _stand_ins: list[str] = []
 _meters: "weakref.WeakSet[Meter]" = weakref.WeakSet()
 
@@ -96,7 +97,9 @@ class Meter:
         self._count = self._highest = 0
         self._model_ranks = 1
         self._origin = self._clock.now(), time.time()
-        self._previous_end: Moment | None = None
+        self._gap = Gap(model, self._clock)
+        self._largest_input = 0  # elements, in a step whose memory was watched
+        self._late_watch = ExitStack()
         self._step: Step | None = None
         self._hooks = Hooks(model, self._optimizers)
         self._next_report = 0.0
@@ -131,30 +134,50 @@ class Meter:
         if guarding and timed:
             self._note("Timed under a CPU memory budget, whose bookkeeping slows each step.")
 
-        phases = Phases(self._clock, self._previous_end)
+        phases = Phases(self._clock, self._gap.close())
         detailed = not timed or self._count <= self._warmup + _FIRST_DETAILED
         detailed = detailed or (self._count % _DETAILED_EVERY == 0 and self._count <= _LAST_DETAILED)
         collectives = Collectives(phases, detailed=detailed, may_hold_tensors=not watching)
         step = self._step = Step(
             self._count, None if samples is None else int(samples), timed, phases, collectives
         )
-        self._previous_end, self._watch = None, self._watch if watching else None
+        self._watch = self._watch if watching else None
+        self._may_watch = memory is None and not (watching or tracing or self._compiled)
         # This runs in every step, on the thread that feeds the GPU, so the usual step does very little.
         unusual = self.budget is not None or tracing or watching
         instruments = (
             self._instruments(step, tracing, watching, probing, guarding) if unusual else nullcontext()
         )
         try:
-            with instruments, collectives, phases, self._hooks.feeding(phases):
+            with (
+                instruments,
+                collectives,
+                phases,
+                self._hooks.feeding(phases, self._see_input),
+                self._late_watch,
+            ):
                 yield
         finally:
             self._step = None
 
         self._label_stand_in()
         self._waiting.append(step)
-        if not timed or time.monotonic() > self._next_report:
+        if not step.timed or time.monotonic() > self._next_report:
             self._report_ended()
-        self._previous_end = phases.marks[-1][0] if timed else self._clock.now()
+        self._gap.open(phases.marks[-1][0] if step.timed else self._clock.now())
+
+    def _see_input(self, inputs: Any) -> None:
+        """A batch of longer sequences needs more memory than the watched one did, so it is watched too."""
+        size = sum(tensor.numel() for tensor in torch_private.tensors_in(inputs))
+        if self._watch is not None:
+            self._largest_input = max(self._largest_input, size)
+        elif self._may_watch and self._step and size > _LARGER * self._largest_input > 0:
+            self._largest_input, self._step.timed, self._step.collectives.may_hold_tensors = (
+                size,
+                False,
+                False,
+            )
+            self._late_watch.enter_context(self._watching(self._step, probing=False, guarding=False))
 
     def log_loss(self, loss: float | torch.Tensor, weight: float | None = None) -> None:
         """Record this rank's mean loss, without waiting for the device. Call it inside the step.
@@ -185,8 +208,8 @@ class Meter:
         self._report(steps)
 
     def skip_gap(self) -> None:
-        """What has happened since the last step, such as an evaluation, is no part of the next."""
-        self._previous_end = self._clock.now()
+        """What has happened since the last step, such as saving, is no part of the next."""
+        self._gap.open(self._clock.now())
 
     @property
     def events(self) -> list[records.Event]:
@@ -287,7 +310,7 @@ class Meter:
             dtype = max(watch.forward_flops, key=watch.forward_flops.__getitem__, default=torch.float32)
             peak = self._peak_flops or devices.peak_flops_of(device, dtype)
             report(flops_per_sample=self._flops_per_sample or counted or None, peak_flops=peak)
-        elif guarding and watch.ledger.highest > self._highest:
+        elif watch.ledger.highest > self._highest and (guarding or self._highest):
             report()
 
     @contextmanager

@@ -1,6 +1,7 @@
 """Divides one step into data, forward, backward, communication, optimizer and other."""
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -108,8 +109,8 @@ class Hooks:
     def __init__(self, model: nn.Module | None, optimizers: Sequence[Optimizer]) -> None:
         self._model, self._optimizers = model, optimizers
 
-    def feeding(self, phases: Phases) -> Self:
-        self._phases = phases
+    def feeding(self, phases: Phases, on_input: Callable[[Any], None]) -> Self:
+        self._phases, self._on_input = phases, on_input
         return self
 
     def __enter__(self) -> None:
@@ -124,8 +125,9 @@ class Hooks:
 
     # They add nothing to a compiled graph. A replica of the model has its hooks, and is not followed.
 
-    def _before_forward(self, module: nn.Module, _: Any) -> None:
+    def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if not torch.compiler.is_compiling() and module is self._model:
+            self._on_input((args, kwargs))
             self._phases.forward()
 
     def _after_forward(self, module: nn.Module, _: Any, output: Any) -> None:
@@ -139,3 +141,37 @@ class Hooks:
     def _after_optimizer(self, *_: Any) -> None:
         if not torch.compiler.is_compiling():
             self._phases.enter("other")
+
+
+class Gap:
+    """The time between two steps is a wait for data, except up to the last call of the model: an evaluation.
+
+    The hook for that is a global one, because one on the model would be copied and pickled with it.
+    """
+
+    def __init__(self, model: nn.Module | None, clock: Clock) -> None:
+        self.start: Moment | None = None
+        self._clock, self._hook = clock, list[Any]()
+        # A wrapper, the model inside it, and its main parts. torch warns of a global hook if it is compiled.
+        names = {} if model is None or hasattr(model, "_orig_mod") else dict(model.named_modules())
+        self._outer = weakref.WeakSet(module for name, module in names.items() if name.count(".") < 2)
+
+    def open(self, start: Moment) -> None:
+        self.start = start
+        if self._outer and not self._hook:
+            this = weakref.ref(self)
+
+            def after_forward(module: nn.Module, *_: Any) -> None:
+                if not torch.compiler.is_compiling() and (gap := this()) and module in gap._outer:
+                    gap.start = gap._clock.now()
+
+            self._hook.append(nn.modules.module.register_module_forward_hook(after_forward))
+
+    def close(self) -> Moment | None:
+        """When the wait for data began."""
+        while self._hook:
+            self._hook.pop().remove()
+        start, self.start = self.start, None
+        return start
+
+    __del__ = close

@@ -78,6 +78,12 @@ def describe(operator: Operator) -> tuple[str, Any]:
     return operator._schema.name, operator._overloadpacket
 
 
+def argument(operator: Operator, name: str, args: Any, kwargs: Any) -> Any:
+    """The value that a call gave to the argument of this name, or None."""
+    names = (argument.name for argument in operator._schema.arguments)
+    return (dict(zip(names, args, strict=False)) | kwargs).get(name)
+
+
 @contextmanager
 def around_dtensor_planning(context: Callable[[], Any]) -> Iterator[None]:
     """DTensor learns an output's shape by running the operator on fake tensors of the *global* size."""
@@ -112,6 +118,11 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def averaged_by(wrapper: nn.parallel.DistributedDataParallel) -> list[nn.Parameter]:
+    """The parameters that DDP found when it was made."""
+    return wrapper._module_parameters
+
+
 def is_compiled(model: nn.Module) -> bool:
     return any(hasattr(m, "_orig_mod") or m._compiled_call_impl is not None for m in model.modules())
 
@@ -127,11 +138,12 @@ class Attached:
         """`before` is the model's first forward pre-hook, and `after` its last forward hook."""
         if (call := model._compiled_call_impl) is None:
             self._add(model._forward_pre_hooks, before).move_to_end(id(self), last=False)
+            self._add(model._forward_pre_hooks_with_kwargs, True)
             self._add(model._forward_hooks, after)
             return
 
         def called(*args: Any, **kwargs: Any) -> Any:  # `model.compile()` would trace hooks, not run them
-            before(model, args)
+            before(model, args, kwargs)
             after(model, args, output := call(*args, **kwargs))
             return output
 
@@ -240,6 +252,16 @@ def group_count() -> int:
     return len(torch.distributed.distributed_c10d._world.pg_names)
 
 
+def has_short_timeout() -> bool:
+    """Whether the user gave a process group a timeout below the default, and so may be waiting for it."""
+    for group in list(torch.distributed.distributed_c10d._world.pg_names):
+        for device in group._device_types:
+            timeout = getattr(getattr(group._get_backend(device), "options", None), "_timeout", None)
+            if timeout and timeout.total_seconds() < 600:
+                return True
+    return False
+
+
 def recent_collectives() -> tuple[list[dict[str, Any]], dict[str, int]]:
     """This rank's unfinished collectives, and how many it has called in each group where that is known."""
     logs = [log.get("entries", []) for log in _flight_recorders(entries=True)]
@@ -301,6 +323,23 @@ class SkipsStepsOnDevice:
     def loss_scaling(self) -> dict[str, Any]:
         """Inside `step`: the scaler's `grad_scale` and `found_inf`. Each is a tensor, or None."""
         return {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
+
+
+def skips_steps_on_device(optimizer: torch.optim.Optimizer) -> bool:
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+class TakesMixedDtypes:
+    """ZeroRedundancyOptimizer insists on one dtype, which it needs only for buckets that we do not use."""
+
+    def _verify_same_dense_param_type(self) -> None:
+        pass
+
+
+def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
+    """In place, and on a GPU in one kernel."""
+    with torch.no_grad():
+        torch._foreach_mul_(tensors, factor)
 
 
 def plain_name(name: str) -> str:

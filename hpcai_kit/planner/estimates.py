@@ -60,7 +60,7 @@ class Estimate:
 
     @property
     def fits(self) -> bool:
-        return self.peak_bytes <= self.cluster.device.memory_bytes
+        return self.peak_bytes <= self.cluster.device.usable_bytes
 
     @property
     def tokens_per_s(self) -> float:

@@ -76,6 +76,11 @@ class Device:
             require_amount(name, getattr(self, name), least=1)
         require_count("multiprocessors", self.multiprocessors)
 
+    @property
+    def usable_bytes(self) -> float:
+        """For tensors. The rest is for the CUDA context, NCCL's buffers and the allocator's fragmentation."""
+        return 0.9 * self.memory_bytes
+
 
 @dataclass(frozen=True)
 class Link:

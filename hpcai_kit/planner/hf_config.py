@@ -1,6 +1,7 @@
 """A Hugging Face `config.json`, read as a Model."""
 
 import json
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,21 +21,35 @@ _SPELLINGS = {
     "head_dim": ("head_dim",),
 }
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-# By `model_type`: the MLP, and whether the embeddings are tied when the file does not say.
-_FAMILIES = {
-    **dict.fromkeys(
-        ["gpt2", "gpt_bigcode", "gpt_neo", "opt", "bloom", "mpt", "falcon", "starcoder2", "bert", "roberta"],
-        ("gelu", True),
-    ),
-    **dict.fromkeys(["gpt_neox", "gptj", "phi"], ("gelu", False)),
-    **dict.fromkeys(
-        ["llama", "mistral", "qwen2", "qwen3", "phi3", "olmo", "olmo2", "granite", "stablelm"],
-        ("swiglu", False),
-    ),
-    **dict.fromkeys(["gemma", "gemma2", "gemma3_text", "cohere"], ("swiglu", True)),
+
+
+@dataclass(frozen=True)
+class _Family:
+    """A dense stack of attention and MLP layers, and what transformers assumes where its file is silent."""
+
+    mlp: str
+    tied: bool
+    learned_positions: bool = False
+    causal: bool = True
+    defaults: dict[str, int] = field(default_factory=dict)
+
+
+_GPT2, _LLAMA = _Family("gelu", True, learned_positions=True), _Family("swiglu", False)
+_GEMMA = _Family("swiglu", True, defaults={"head_dim": 256, "kv_heads": 4, "vocab": 256_000})
+FAMILIES = {  # by `model_type`
+    **dict.fromkeys(["gpt2", "gpt_bigcode", "gpt_neo", "opt"], _GPT2),
+    **dict.fromkeys(["bloom", "mpt", "falcon"], _Family("gelu", True)),
+    **dict.fromkeys(["bert", "roberta", "xlm-roberta"], replace(_GPT2, causal=False, defaults={"ffn": 3072})),
+    **dict.fromkeys(["gpt_neox", "gptj", "phi"], _Family("gelu", False)),
+    **dict.fromkeys(["llama", "qwen2", "phi3", "olmo", "olmo2", "granite", "stablelm"], _LLAMA),
+    "starcoder2": _Family("gelu", True, defaults={"kv_heads": 2}),
+    "mistral": replace(_LLAMA, defaults={"kv_heads": 8}),
+    "qwen3": replace(_LLAMA, defaults={"head_dim": 128}),
+    "cohere": _Family("swiglu", True),
+    "gemma": replace(_GEMMA, defaults=_GEMMA.defaults | {"kv_heads": 16}),
+    "gemma2": _GEMMA,
+    "gemma3_text": replace(_GEMMA, defaults=_GEMMA.defaults | {"vocab": 262_208, "heads": 8, "seq": 131_072}),
 }
-_LEARNED_POSITIONS = ("gpt2", "gpt_bigcode", "gpt_neo", "opt", "bert", "roberta")
-_ENCODERS = ("bert", "roberta")
 
 
 def _size(config: dict[str, Any], name: str) -> int:
@@ -49,63 +64,58 @@ def _size(config: dict[str, Any], name: str) -> int:
     return 0
 
 
-def _refuse_other_kinds(config: dict[str, Any]) -> None:
-    for part in (config, *(value for value in config.values() if isinstance(value, dict))):
-        for key in _EXPERTS:
-            if part.get(key) not in (None, 0, 1):
-                raise UsageError(
-                    f"it is a mixture of experts (`{key}` is {part[key]}). The planner is for dense models."
-                )
-    if config.get("is_encoder_decoder"):
+def _family(config: dict[str, Any]) -> _Family:
+    for key in _EXPERTS:
+        if config.get(key) not in (None, 0, 1):
+            raise UsageError(
+                f"it is a mixture of experts (`{key}` is {config[key]}). The planner is for dense models."
+            )
+    if config.get("is_encoder_decoder") or config.get("add_cross_attention"):
         raise UsageError("it is an encoder-decoder, and the planner knows one stack of layers only.")
-    if "text_config" in config:
-        raise UsageError("it joins several models. To plan its language model, save `text_config` as a file.")
+    if config.get("word_embed_proj_dim") not in (None, config.get("hidden_size")):
+        raise UsageError("its embeddings are narrower than its layers, which the planner does not model.")
+    if (name := _model_type(config)) not in FAMILIES:
+        raise UsageError(
+            f"the planner has no model of its architecture (`model_type` is {name or 'missing'}). It knows "
+            f"{', '.join(sorted(FAMILIES))}. If its layers are like one of these, put that name in a copy."
+        )
+    return FAMILIES[name]
 
 
-def _family(config: dict[str, Any], family: str) -> tuple[str, bool]:
-    if family in _FAMILIES:
-        return _FAMILIES[family]
-    if "n_embd" in config:
-        return _FAMILIES["gpt2"]
-    # Llama's descendants are known by their activation or their norm.
-    if config.get("hidden_act") in ("silu", "swish", "swiglu") or "rms_norm_eps" in config:
-        return _FAMILIES["llama"]
-    if "num_key_value_heads" in config and "hidden_act" not in config:
-        return _FAMILIES["llama"]
-    if "hidden_act" in config or _size(config, "ffn") in (0, 4 * _size(config, "hidden")):
-        return "gelu", True
-    raise UsageError(f"`model_type` is {family!r}, and no `hidden_act` tells whether its MLP is gated.")
+def _model_type(config: dict[str, Any]) -> str:
+    return str(config.get("model_type") or "").strip().lower()
 
 
 def _model(config: Any, name: str, seq: int | None) -> Model:
     if not isinstance(config, dict):
         raise UsageError("it does not hold a JSON object.")
-    _refuse_other_kinds(config)
-    family = str(config.get("model_type") or "").strip().lower()
+    if isinstance(text := config.get("text_config"), dict):  # beside an image or audio encoder
+        tying = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
+        config, name = tying | text, f"{name} (language model)"
+    family = _family(config)
     sizes = {size: _size(config, size) for size in _SPELLINGS}
+    sizes |= {size: n for size, n in family.defaults.items() if config.keys().isdisjoint(_SPELLINGS[size])}
     for size in ("layers", "hidden", "heads", "vocab"):
         if not sizes[size]:
             raise UsageError(f"it has no {' or '.join(f'`{key}`' for key in _SPELLINGS[size][:2])}.")
     if seq is None and not sizes["seq"]:
         raise UsageError("it gives no sequence length. Give one with `seq`.")
-    mlp, tied = _family(config, family)
-    if mlp == "swiglu" and not sizes["ffn"]:
+    if family.mlp == "swiglu" and not sizes["ffn"]:
         raise UsageError("it has a gated MLP, but no `intermediate_size`.")
     if isinstance(ratio := config.get("expansion_ratio"), int):
         sizes["ffn"] = sizes["ffn"] or ratio * sizes["hidden"]
-    if config.get("multi_query") and not config.get("new_decoder_architecture"):
-        sizes["kv_heads"] = 1
+    if _model_type(config) in ("falcon", "gpt_bigcode") and not config.get("new_decoder_architecture"):
+        sizes["kv_heads"] = 1 if config.get("multi_query", True) else 0
     said = config.get("tie_word_embeddings")
     if not isinstance(said, bool | None):
         raise UsageError(f"`tie_word_embeddings` must be true or false, not {said!r}.")
-    learned = family in _LEARNED_POSITIONS or (not family and "n_positions" in config)
     return Model(
         name,
         **(sizes if seq is None else sizes | {"seq": seq}),
-        mlp=mlp,
-        tied_embeddings=tied if said is None else said,
-        causal=family not in _ENCODERS,
-        positions=sizes["seq"] if learned else 0,
+        mlp=family.mlp,
+        tied_embeddings=family.tied if said is None else said,
+        causal=family.causal,
+        positions=sizes["seq"] if family.learned_positions else 0,
     )
 
 

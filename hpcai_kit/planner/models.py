@@ -81,9 +81,9 @@ class Model:
 
     @cached_property
     def flops_per_token(self) -> int:
-        """Forward and backward, as MFU counts them: all of attention's square, and no recomputation."""
+        """Forward and backward, as MFU counts them: no recomputation, and no scores that a mask drops."""
         weights = self.layers * _weights(self.matrices()) + self.embedding_parameters()
-        return 6 * weights + 12 * self.layers * self.heads * self.head_dim * self.seq
+        return 6 * weights + (6 if self.causal else 12) * self.layers * self.heads * self.head_dim * self.seq
 
 
 def _gpt(name: str, layers: int, hidden: int, heads: int, seq: int = 2048) -> Model:

@@ -1,6 +1,7 @@
 """A CSV of training runs: predict each row, and score the predictions against what was measured."""
 
 import csv
+import difflib
 import io
 import math
 import re
@@ -21,6 +22,32 @@ from hpcai_kit.text_files import read_text
 MOST_MIB, MOST_ROWS = 16, 100_000
 REQUIRED = ("layers", "hidden", "heads", "vocab", "seq", "global_batch", "gpu")
 PREDICTED = ("predicted_step_s", "predicted_peak_gib")
+KNOWN = (
+    *REQUIRED,
+    *("model", "ffn", "kv_heads", "mlp", "tied_embeddings", "n_gpus", "gpus_per_node", "node_gbps"),
+    *("dp", "tp", "pp", "micro_batch", "seq_parallel", "interleave", "zero", "recompute", "attention"),
+    *("step_s", "peak_gb"),
+)
+_OTHER_NAMES = {
+    other: known
+    for known, others in {
+        "n_gpus": "gpus ngpus num_gpus gpu_count world_size ranks devices nodes n_nodes num_nodes",
+        "micro_batch": "mbs micro_bs batch_per_gpu per_device_batch_size per_device_train_batch_size",
+        "dp": "dp_size data_parallel data_parallel_size",
+        "tp": "tp_size tensor_parallel tensor_parallel_size tensor_model_parallel_size",
+        "pp": "pp_size pipeline_parallel pipeline_parallel_size pipeline_model_parallel_size",
+        "seq_parallel": "sp",
+        "interleave": "vpp virtual_pipeline",
+        "zero": "zero_stage fsdp",
+        "recompute": "checkpointing activation_checkpointing gradient_checkpointing",
+        "attention": "flash flash_attention flash_attn",
+        "ffn": "ffn_dim ffn_hidden ffn_size ffn_hidden_size intermediate_size",
+        "kv_heads": "num_key_value_heads",
+        "tied_embeddings": "tied tie_word_embeddings",
+        "step_s": "step_time step_time_s step_ms step_seconds",
+    }.items()
+    for other in others.split()
+}
 _BLANK = ("", "na", "n/a", "nan", "null", "-")
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -67,6 +94,8 @@ class _Row:
         text = self.cells[key]
         if key == "node_gbps" and re.fullmatch(r"[1-9]\d{0,2}[,. ]\d00", text):
             return self.count(key)
+        if key == "node_gbps" and re.fullmatch(r"[1-9]\d{0,2}[,.]\d{3}", text):
+            raise UsageError(f"`{key}` is {text}, which could be thousands or decimals. Write plain digits.")
         try:
             value = float(text.replace(",", ".") if self.decimal_comma else text)
         except ValueError:
@@ -153,6 +182,10 @@ def _read(text: str) -> tuple[list[str], list[Run]]:
         raise UsageError("it has more than 1,000 columns, the limit.")
     if twice := [key for key in keys if key and keys.count(key) > 1]:
         raise UsageError(f"it has two columns `{twice[0]}`.")
+    for key in (key for key in keys if key not in (*KNOWN, *PREDICTED)):
+        meant = _OTHER_NAMES.get(key) or next(iter(difflib.get_close_matches(key, KNOWN, 1, 0.75)), None)
+        if meant and meant not in keys:  # or its default would be used in silence
+            raise UsageError(f"it has a column `{key}`, but no `{meant}`. Rename it, or add `{meant}` too.")
     kept = [index for index, key in enumerate(keys) if key not in PREDICTED]  # an earlier run's are replaced
     runs = []
     for cells in reader:

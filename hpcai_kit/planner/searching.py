@@ -119,7 +119,7 @@ def search(
     for layout in candidates(model, cluster, global_batch, **fixed):
         tried += 1
         memory = estimator.memory(layout)
-        if memory.total <= cluster.device.memory_bytes:
+        if memory.total <= cluster.device.usable_bytes:
             ranked.append(estimator.estimate(layout, memory))
     ranked.sort(key=lambda found: (round(found.step_s, 9), found.peak_bytes))
     advice = () if ranked else tuple(_advice(model, cluster, global_batch, fixed))
@@ -138,7 +138,7 @@ def _leanest(
 
 def _advice(model: Model, cluster: Cluster, global_batch: int, fixed: Mapping[str, Any]) -> Iterator[str]:
     """Each remedy is one change, and has been tried."""
-    room = cluster.device.memory_bytes
+    room = cluster.device.usable_bytes
 
     def fits(model: Model = model, gpus: int = cluster.gpus, batch: int = global_batch) -> bool:
         return _leanest(model, replace(cluster, gpus=gpus), batch, fixed)[0] <= room
@@ -152,7 +152,7 @@ def _advice(model: Model, cluster: Cluster, global_batch: int, fixed: Mapping[st
     else:
         yield (
             f"Nothing fits {model.name} on {cluster}. The leanest layout ({layout}) needs "
-            f"{least / 2**30:,.1f} GiB a GPU, and there are {room / 2**30:,.1f}."
+            f"{least / 2**30:,.1f} GiB a GPU, and {room / 2**30:,.1f} can be used."
         )
         yield f"It would fit GPUs with {math.ceil(least / 2**30):,} GiB."
     if (pins := _pins(fixed)) and _leanest(model, cluster, global_batch, {})[0] <= room:

@@ -108,7 +108,7 @@ def _point(model: Model, cluster: Cluster, global_batch: int, value: float, fixe
     roomy = search(model, _doubled(cluster, "memory_gib"), global_batch, **fixed)
     if not roomy.tried:
         raise UsageError("\n".join(roomy.advice))
-    fitting = [found for found in roomy.ranked if found.peak_bytes <= cluster.device.memory_bytes]
+    fitting = [found for found in roomy.ranked if found.peak_bytes <= cluster.device.usable_bytes]
     if not fitting:
         return Point(value, None, {})
     best = replace(fitting[0], cluster=cluster)

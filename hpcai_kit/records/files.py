@@ -21,12 +21,12 @@ def open_private(path: Path, flags: int) -> int:
     return os.open(path, flags | os.O_CREAT, 0o600)
 
 
-def write_whole(path: Path, data: bytes, *, replace: bool = True) -> None:
+def write_whole(path: Path, data: bytes | list[Any], *, replace: bool = True) -> None:
     """Write so that a reader sees all of the file or none. With `replace=False` the first writer wins."""
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         with open(open_private(draft, os.O_WRONLY), "wb") as file:
-            file.write(data)
+            file.writelines([data] if isinstance(data, bytes) else data)
         if replace:
             draft.replace(path)
             return

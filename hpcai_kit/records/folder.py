@@ -6,7 +6,7 @@ import secrets
 import shutil
 import threading
 import time
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -119,6 +119,10 @@ class RunRecord:
     def call_file(self) -> Path:
         return self.folder / "call.pkl"
 
+    @property
+    def environment_file(self) -> Path:
+        return self.folder / "environment.sh"
+
     def _events_file(self, rank: int | None) -> Path:
         return self.folder / "events.jsonl" if rank is None else self.rank_file(rank, "jsonl")
 
@@ -153,5 +157,8 @@ class RunRecord:
         """Say how the run ended. Only the first word counts."""
         (self.folder / ".spare").unlink(missing_ok=True)
         if self.outcome is None:
+            if outcome.state != "finished" and (saved := self.last(0, "saved")):
+                outcome = replace(outcome, report=f"{outcome.report}\n\n{saved['report']}")
             write_json(self.folder / "outcome.json", asdict(outcome), replace=False)
         self.call_file.unlink(missing_ok=True)  # it may hold a whole data set, and has done its job
+        self.environment_file.unlink(missing_ok=True)

@@ -7,25 +7,25 @@ import torch
 import torch.distributed as dist
 
 from hpcai_kit.training.batches import split
-from hpcai_kit.training.blocks import batch_norms
+from hpcai_kit.training.model_setup import copy_from_rank_zero
 from hpcai_kit.training.precision import autocast
 from hpcai_kit.training.trainer import Trainer
-from hpcai_kit.workloads.definition import Scores, join_scores, to_device
+from hpcai_kit.workloads.definition import Scores, evaluating, join_scores, to_device
 
 
 @torch.no_grad()
 def evaluate(trainer: Trainer, piece: int) -> dict[str, float]:
     """Every rank calls this, and gets the same metrics. `piece` samples fit on a device at once."""
     workload, ranks = trainer.workload, trainer.ranks
-    for norm in batch_norms(trainer.model):  # each rank has its own statistics; evaluate one model, rank 0's
-        for buffer in norm.buffers():
-            dist.broadcast(buffer, 0)
+    if ranks > 1 and not workload.built_in:  # each rank has its own batch-norm statistics; evaluate rank 0's
+        copy_from_rank_zero(trainer.model.buffers(), trainer.device)
+    score = partial(workload.scores, weighted=trainer.weighting.per_sample is not None)
     samples = list(range(len(workload.held_out)))
     rounds = -(-len(samples) // (piece * trainer.shares))
     mine = []
     for indices in split(split(samples, trainer.shares)[trainer.share], rounds):
         # A sharded forward pass is a collective. A rank with nothing left joins in, and drops its result.
-        scores = _call(trainer, partial(workload.scores, samples=len(indices) or 1), indices or [0])
+        scores = _call(trainer, partial(score, samples=len(indices) or 1), indices or [0])
         mine += [scores] if indices and trainer.recipe.speaks_for_share(trainer.rank, ranks) else []
     gathered: list[list[Scores]] = [[] for _ in range(ranks)]
     dist.all_gather_object(gathered, mine)
@@ -43,12 +43,9 @@ def example_maps(trainer: Trainer) -> dict[str, Any]:
 def _call(trainer: Trainer, function: Any, indices: list[int]) -> Any:
     workload = trainer.workload
     batch = to_device(workload.fetch(workload.held_out, indices), trainer.device)
-    trainer.model.eval()
-    try:
-        # Compiling again, for each size of batch without gradients, would take far longer than it saves.
-        with autocast(trainer.recipe.precision, trainer.device), torch.compiler.set_stance("force_eager"):
-            if trainer.recipe.sharded or trainer.pipeline:
-                return trainer.parallel(function, batch)
-            return function(trainer.model, batch)  # nothing to gather first
-    finally:
-        trainer.model.train()
+    # Compiling again, for each size of batch without gradients, would take far longer than it saves.
+    eager = torch.compiler.set_stance("force_eager")
+    with evaluating(trainer.model), autocast(trainer.recipe.precision, trainer.device), eager:
+        if trainer.recipe.sharded or trainer.pipeline:
+            return trainer.parallel(function, batch)
+        return function(trainer.model, batch)  # nothing to gather first

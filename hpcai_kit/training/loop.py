@@ -1,14 +1,15 @@
 """What each rank runs: set up, take the steps under a Meter, evaluate."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
-from itertools import islice, tee
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch.backends import cudnn
 
 from hpcai_kit import launcher
 from hpcai_kit.measure import Meter
@@ -17,15 +18,18 @@ from hpcai_kit.measure.gpu_speed import half_precision, has_tf32
 from hpcai_kit.records import emit, run_folder
 from hpcai_kit.training.batches import global_batches, load, pieces
 from hpcai_kit.training.blocks import batch_norms
-from hpcai_kit.training.checkpoints import checkpoint_folder, state
-from hpcai_kit.training.checkpoints.resuming import Checkpoints
+from hpcai_kit.training.checkpoints import checkpoint_folder, state, weights_file
+from hpcai_kit.training.checkpoints.resuming import Checkpoints, newest_checkpoint
 from hpcai_kit.training.checkpoints.save_timer import Saving
 from hpcai_kit.training.evaluation import evaluate, example_maps
+from hpcai_kit.training.loss_curve import LossCurve
 from hpcai_kit.training.precision import precision_stand_in, stand_in_label
 from hpcai_kit.training.recipe import Recipe
 from hpcai_kit.training.strategies import data_parallel
 from hpcai_kit.training.trainer import Trainer
-from hpcai_kit.workloads import Workload
+from hpcai_kit.workloads import Batch, Workload
+
+Steps = Iterator[tuple[Iterator[Batch], list[int]]]
 
 
 @dataclass(frozen=True)
@@ -44,30 +48,43 @@ class Plan:
 def train_rank(plan: Plan) -> dict[str, float]:
     """Gives the held-out metrics, which are the same on every rank."""
     workload, recipe, device = plan.workload, plan.recipe, launcher.device()
-    with precision_stand_in(recipe.precision):
+    with precision_stand_in(recipe.precision), ExitStack() as stack:
         emit("setup", **describe(plan, device))  # first: a model may not even fit
-        if device.type == "cuda":
-            torch.backends.cudnn.benchmark = True  # try each convolution's kernels once, keep the fastest
+        if device.type == "cuda" and not (
+            torch.are_deterministic_algorithms_enabled() or cudnn.deterministic
+        ):
+            cudnn.benchmark = True  # try each convolution's kernels once, and keep the fastest
+
+        # Always look for a checkpoint: a job that was requeued starts just as a new one does.
+        saving, newest = plan.saving, None
+        folder = (saving and saving.folder) or (run_folder() or Path.cwd()) / "checkpoints"
+        if saving:
+            if dist.get_rank() == 0:
+                stack.enter_context(checkpoint_folder.claimed(folder))
+            newest = newest_checkpoint(folder)
+        # The loader's workers are forked first. Building the model may start threads, and a fork has none.
+        steps = local_batches(
+            plan, device, checkpoint_folder.read_manifest(newest).steps_done if newest else 0
+        )
         trainer = Trainer(workload, recipe, device, plan.seed, plan.devices)
-        if trainer.shares * plan.devices * recipe.accumulation > 1:
-            emit("setup", notes=why_splitting_matters(trainer.model))
-        if plan.saving:
-            resume_and_take_steps(trainer, plan, plan.saving)
-        else:
-            take_steps(trainer, plan)
+        emit("setup", notes=notes_on(trainer))
+        if plan.save:
+            weights_file.safetensors_metadata(trainer.model.state_dict(), plan.save)
+
+        checkpoints = Checkpoints(trainer, folder, saving, plan.seed) if saving else None
+        losses, notes = checkpoints.resume(newest) if checkpoints and newest else ([], [])
+        if plan.load and not newest:
+            state.load_weights(trainer.model, state.read_weights(plan.load))
+        take_steps(trainer, replace(plan, notes=(*plan.notes, *notes)), steps, losses, checkpoints)
+
         if plan.save:
             weights = state.gather_weights(trainer.model, keep=trainer.rank == 0)
             if trainer.rank == 0:
-                state.write_weights(weights, plan.save)
+                weights_file.write_weights(weights, plan.save)
         if workload.held_out is None:
             return {}
-
         emit("phase", text="evaluating")
-        metrics = evaluate(
-            trainer,
-            workload.batch_size
-            // (trainer.shares * plan.devices * recipe.accumulation * (recipe.microbatches or 1)),
-        )
+        metrics = evaluate(trainer, workload.batch_size // trainer.parts)
         maps = example_maps(trainer) if workload.maps else None
     if trainer.rank == 0:
         emit("setup", metrics=metrics)
@@ -76,39 +93,40 @@ def train_rank(plan: Plan) -> dict[str, float]:
     return metrics
 
 
-def resume_and_take_steps(trainer: Trainer, plan: Plan, saving: Saving) -> None:
-    """Always look for a checkpoint: a job that was requeued starts just as a new one does."""
-    folder = saving.folder or (run_folder() or Path.cwd()) / "checkpoints"
-    with checkpoint_folder.claimed(folder) if trainer.rank == 0 else nullcontext():
-        checkpoints = Checkpoints(trainer, folder, saving, plan.seed)
-        notes = checkpoints.resume()
-        take_steps(trainer, replace(plan, notes=(*plan.notes, *notes)), checkpoints)
-
-
-def take_steps(trainer: Trainer, plan: Plan, checkpoints: Checkpoints | None = None) -> None:
-    workload, recipe, first = plan.workload, plan.recipe, trainer.steps_done
-    if plan.load and first == 0:
-        state.load_weights(trainer.model, state.read_weights(plan.load))
-    steps = workload.steps - first
+def local_batches(plan: Plan, device: torch.device, first: int = 0) -> Steps:
+    """For each step from `first`: this rank's micro-batches, and their sizes. The loader starts at once."""
+    workload, recipe = plan.workload, plan.recipe
+    share, shares = recipe.share_of(dist.get_rank(), dist.get_world_size())
     order = global_batches(len(workload.data), workload.batch_size, plan.seed, first)
-    shares = (pieces(b, trainer.share, trainer.shares, recipe.accumulation) for b in islice(order, steps))
-    shares_to_train_on, shares_to_load = tee(shares)  # the loader runs ahead
-    indices = (piece for share in shares_to_load for piece in share)
-    seed = plan.seed + 1 + trainer.share + first * trainer.shares  # resumed workers need new draws
-    batches = load(workload, indices, trainer.device, recipe.workers, seed)
+    local = (pieces(b, share, shares, recipe.accumulation) for b in islice(order, workload.steps - first))
+    to_train_on, to_load = tee(local)  # the loader runs ahead
+    seed = plan.seed + 1 + share + first * shares  # resumed workers need new draws
+    batches = load(workload, chain.from_iterable(to_load), device, recipe.workers, seed)
+    return ((batches, [len(micro_batch) for micro_batch in step]) for step in to_train_on)
 
+
+def take_steps(
+    trainer: Trainer,
+    plan: Plan,
+    steps: Steps,
+    earlier_losses: Sequence[float | None] = (),
+    checkpoints: Checkpoints | None = None,
+) -> None:
+    curve = LossCurve(trainer, earlier_losses)
     called = trainer.pipeline.stage if trainer.pipeline else trainer.parallel
-    meter = Meter(called, trainer.optimizer, steps=steps, budget=recipe.budget_bytes)
-    meter.describe(**describe(plan, trainer.device), loss=checkpoints.losses if checkpoints else [])
+    left = plan.workload.steps - trainer.steps_done
+    meter = Meter(called, trainer.optimizer, steps=left, budget=plan.recipe.budget_bytes)
+    meter.describe(**describe(plan, trainer.device), loss=list(earlier_losses))
     meter.describe(parameters=trainer.whole_size)
-    for share in shares_to_train_on:
-        sizes = [len(piece) for piece in share]
+    for batches, sizes in steps:
         with meter.step(samples=sum(sizes)):
             loss = trainer.step(batches, sizes)
             meter.log_loss(loss)
-        if checkpoints:
-            checkpoints.after_step(loss, sum(sizes))
+        curve.add(loss, sum(sizes))
+        if checkpoints and checkpoints.save_if_due(curve):
+            meter.skip_gap()
     meter.flush()
+    curve.require_finite()
 
 
 def describe(plan: Plan, device: torch.device) -> dict[str, Any]:
@@ -140,11 +158,16 @@ def describe(plan: Plan, device: torch.device) -> dict[str, Any]:
     }
 
 
-def why_splitting_matters(model: nn.Module) -> list[str]:
-    """The layers that make a split batch differ from a whole one. That is no bug, but it must be said."""
-    notes = []
-    if batch_norms(model):
+def notes_on(trainer: Trainer) -> list[str]:
+    """What makes a model train differently than its user may expect."""
+    model, notes = trainer.model, []
+    layers = [layer for layer in model.modules() if layer.training]
+    if not layers:
+        notes.append("The model is in eval mode, so dropout is off. To change that, return model.train().")
+    if trainer.parts == 1:
+        return notes
+    if any(norm.training for norm in batch_norms(model)):
         notes.append("Batch norm sees one piece of the batch at a time, so losses differ from one device's.")
-    if any("Dropout" in type(layer).__name__ and getattr(layer, "p", 0) > 0 for layer in model.modules()):
+    if any("Dropout" in type(layer).__name__ and getattr(layer, "p", 0) > 0 for layer in layers):
         notes.append("Dropout draws other masks for a split batch, so losses differ from one device's.")
     return notes

@@ -1,22 +1,23 @@
 """From a plain model to one that trains on many devices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.errors import Refused
 from hpcai_kit.measure.gpu_speed import has_tf32
-from hpcai_kit.training.blocks import checkpoint_block, find_blocks, untied
+from hpcai_kit.training.activation_checkpointing import checkpoint_block, checkpoint_flat_layers
+from hpcai_kit.training.blocks import find_blocks, untied
 from hpcai_kit.training.recipe import Recipe
 from hpcai_kit.training.splitting.degrees import make_mesh
 from hpcai_kit.training.splitting.layers import split_layers, split_sequence
 from hpcai_kit.training.splitting.stages import Relay, Stage
 from hpcai_kit.training.strategies import strategy_named
 from hpcai_kit.training.strategies.parts import Parts
-from hpcai_kit.workloads import Batch
+from hpcai_kit.workloads import Batch, Workload
 from hpcai_kit.workloads.gpt import GPT
 
 
@@ -37,15 +38,16 @@ class Caller(nn.Module):
 
 def parallelize(
     model: nn.Module,
+    workload: Workload,
     recipe: Recipe,
     device: torch.device,
-    blocks: list[nn.Module] | None = None,
     devices: int = 1,  # that this process drives: more than one only under "dp"
+    unshardable: Collection[str] = (),  # the names of blocks that FSDP must leave to the root
 ) -> nn.Module:
     """Split, checkpoint, compile, then distribute. `model` changes in place; the result is a `Caller`."""
     if recipe.tf32 and has_tf32(device):
         torch.set_float32_matmul_precision("high")
-    blocks = find_blocks(model) if blocks is None else list(blocks)
+    blocks = list(workload.blocks(model)) if workload.blocks else find_blocks(model)
     caller = Caller(model)
     root: nn.Module = caller  # what is called for a forward pass in training
     if recipe.model_ranks > 1:
@@ -53,16 +55,19 @@ def parallelize(
         blocks = [block for block in blocks if block in set(model.modules())]  # this stage's
     if recipe.activation_checkpointing != "none":
         if not blocks:
-            raise UsageError(
+            raise Refused(
                 "Found no blocks to checkpoint. Name them: Workload(..., blocks=lambda model: [...])."
             )
-        for block in blocks:
-            checkpoint_block(block, selective=recipe.activation_checkpointing == "selective")
+        selective = recipe.activation_checkpointing == "selective"
+        for block in blocks if workload.blocks else checkpoint_flat_layers(model, blocks, selective):
+            checkpoint_block(block, selective)
     if recipe.compile:
         for block in blocks or [model]:  # equal blocks share one compiled program
             block.compile()
 
-    parts = Parts(caller, root, untied(model, blocks), recipe, device, devices, caller.mesh)
+    left_to_root = set(map(model.get_submodule, unshardable))
+    blocks = [block for block in untied(model, blocks) if block not in left_to_root]
+    parts = Parts(caller, root, blocks, recipe, device, devices, caller.mesh, workload.built_in)
     return strategy_named(recipe.strategy).distribute(parts)
 
 

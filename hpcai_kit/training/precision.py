@@ -83,6 +83,10 @@ def summing_in_fp32(products: bool = True) -> Iterator[None]:
             operators[op.default] = ()
     _kernels.append(torch.library.Library("aten", "IMPL"))
     try:
+        for op in (aten.layer_norm, aten.group_norm, aten.rms_norm):
+            _kernels[0].impl(
+                op.default, _with_weights_like_input(op.default), "AutocastCPU", with_keyset=True
+            )
         for op, unrounded in operators.items():
             _kernels[0].impl(op, _in_fp32(op, unrounded), "BackendSelect", with_keyset=True)
         for op in (aten.mm, aten.addmm, aten.bmm) if products else ():  # as compiled code calls them
@@ -90,6 +94,18 @@ def summing_in_fp32(products: bool = True) -> Iterator[None]:
         yield
     finally:
         _kernels.clear()
+
+
+def _with_weights_like_input(op: Any) -> Callable[..., Any]:
+    """FSDP gives a norm 16-bit weights. CUDA's autocast accepts an fp32 input with them; the CPU's does not."""
+
+    def kernel(_: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if x.dtype == torch.float32:
+            args = tuple(value.float() if isinstance(value, Tensor) else value for value in args)
+        with torch.autocast("cpu", enabled=False):
+            return op(x, *args, **kwargs)
+
+    return kernel
 
 
 def _in_fp32(op: Any, unrounded: tuple[int, ...]) -> Callable[..., Any]:

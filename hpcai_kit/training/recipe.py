@@ -12,7 +12,7 @@ CHOICES = {
     "strategy": ("auto", *STRATEGIES),
     "precision": ("fp32", "bf16", "fp16"),
     "activation_checkpointing": ("none", "full", "selective"),
-    "optimizer": ("adamw", "sgd"),
+    "optimizer": ("adamw", "sgd", "lazy_adamw"),
     "schedule": ("constant", "cosine"),
     "pipeline_schedule": ("1f1b", "gpipe"),
 }
@@ -28,7 +28,7 @@ class Recipe:
     activation_checkpointing: str | bool = "none"  # "full" (or True), or "selective"
     accumulation: int = 1  # a rank works through its share of the batch in this many pieces
     clip: float | None = None  # the most that the whole gradient's norm may be
-    optimizer: str = "adamw"  # or "sgd"
+    optimizer: str = "adamw"  # or "sgd"; under "tables", "lazy_adamw" updates only the rows that were read
     schedule: str = "constant"  # of the learning rate; "cosine" lowers it towards zero at the last step
     warmup: int = 0  # steps over which the learning rate first rises
     tf32: bool = False  # multiply fp32 matrices on tensor cores, on NVIDIA GPUs from Ampere on
@@ -67,6 +67,8 @@ class Recipe:
             require_count("shard_ranks", self.shard_ranks)
             if self.strategy != "hsdp":
                 raise UsageError('shard_ranks belongs to strategy="hsdp"; "fsdp" shards over all ranks.')
+        if self.optimizer == "lazy_adamw" and self.strategy != "tables":
+            raise UsageError('optimizer="lazy_adamw" needs the sparse gradients of strategy="tables".')
         if self.compile and self.strategy == "dp":
             raise UsageError('"dp" copies the model at every step, so it cannot be compiled. Use "ddp".')
         self._check_degrees()

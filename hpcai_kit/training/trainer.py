@@ -1,19 +1,29 @@
 """One training step, the same for every workload and recipe."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.errors import Refused, UsageError
+from hpcai_kit.measure.torch_private import is_fake, local_tensors, multiply_all
+from hpcai_kit.training.model_setup import (
+    build_model,
+    copy_from_rank_zero,
+    seed_everything,
+    tensors_of,
+    to_fp32,
+)
 from hpcai_kit.training.parallelize import Caller, parallelize
 from hpcai_kit.training.precision import autocast
+from hpcai_kit.training.probe import probe
 from hpcai_kit.training.recipe import Recipe
-from hpcai_kit.training.splitting.gradients import SplitGradients
+from hpcai_kit.training.splitting.gradients import SplitGradients, average_gradients
 from hpcai_kit.training.splitting.stages import Pipeline, Stage
 from hpcai_kit.training.strategies import strategy_named
 from hpcai_kit.workloads import Batch, Workload
@@ -23,36 +33,65 @@ class Trainer:
     """A model, its optimizer and its loss scale, on this rank."""
 
     def __init__(
-        self, workload: Workload, recipe: Recipe, device: torch.device, seed: int = 0, devices: int = 1
+        self,
+        workload: Workload,
+        recipe: Recipe,
+        device: torch.device,
+        seed: int = 0,
+        devices: int = 1,
+        build: Callable[[], nn.Module] | None = None,  # a dry run's model, which has no data
     ) -> None:
         self.workload, self.recipe, self.device = workload, recipe, device
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self.share, self.shares = recipe.share_of(self.rank, self.ranks)  # the same, without tp and pp
         self.strategy, self.steps_done = strategy_named(recipe.strategy), 0
+        self.parts = self.shares * devices * recipe.accumulation * (recipe.microbatches or 1)  # of a batch
 
-        torch.manual_seed(seed)  # the same weights on every rank: FSDP, unlike DDP, does not broadcast them
-        self.model = workload.model().train()
-        torch.manual_seed(seed + 1 + self.share)  # but dropout masks of its own
-        if not any(parameter.requires_grad for parameter in self.model.parameters()):
-            raise UsageError(f"The model of {workload.name} has no parameters to train.")
+        findings = probe(workload, recipe, device, self.parts, build)
+        self.weighting = findings.weighting
+        self._weighted = self.parts > 1 and self.weighting.per_sample is not None
+        self._loss = workload.weighted_loss() if self._weighted else workload.loss
 
-        lazy = any(map(nn.parameter.is_lazy, self.model.parameters()))
+        self.model = build() if build else build_model(workload, recipe, seed)
+        seed_everything(seed + 1 + self.share)  # the same weights on every rank, but its own dropout masks
+        self._check_model()
+        if self.ranks > 1 and not workload.built_in and dist.get_backend() != "fake":
+            copy_from_rank_zero(tensors_of(self.model), device)  # no seed reaches np.random.default_rng()
         # Counted now: a rank may keep only its own stage, or its own tables.
-        self.whole_size = None if lazy else sum(p.numel() for p in self.model.parameters())
-        blocks = workload.blocks(self.model) if workload.blocks else None
-        self.parallel = parallelize(self.model, recipe, device, blocks, devices)
+        self.whole_size = sum(p.numel() for p in self.model.parameters())
+        self.parallel = parallelize(self.model, workload, recipe, device, devices, findings.unshardable)
         mesh = self.parallel.mesh if isinstance(self.parallel, Caller) else None
-        trained = [p for p in self.model.parameters() if p.requires_grad]  # after sharding: the shards
-        self.optimizer = self.strategy.optimizer(trained, recipe.optimizer, workload.lr, mesh)
-        self.split = None if mesh is None else SplitGradients(self.model, self.optimizer, recipe, mesh)
+
+        # After sharding, these are the shards. A frozen one may be trained later.
+        parameters = [p for p in self.model.parameters() if p.is_floating_point() or p.is_complex()]
+        self.optimizer = self.strategy.optimizer(parameters, recipe.optimizer, workload.lr, mesh)
+        self._frozen = [p for p in parameters if not p.requires_grad]
+        # DDP does not know the parameters that were frozen at its start, nor FSDP those that it cannot shard.
+        left_out = [p for p in parameters if not isinstance(p, DTensor)] if recipe.sharded else self._frozen
+        self._left_out = left_out if self.shares > 1 and mesh is None else []
+        mixed = (recipe.sharded and left_out) or any(p.is_complex() for p in parameters)
+        self.split = (
+            SplitGradients(self.model, self.optimizer, recipe, mesh) if mesh is not None or mixed else None
+        )
         self.pipeline = next((Pipeline(m) for m in self.parallel.modules() if isinstance(m, Stage)), None)
         # Small gradients vanish in fp16, so the loss is scaled up. bf16 has fp32's range, and needs none.
         self.scaler = torch.GradScaler(device.type, enabled=recipe.precision == "fp16")
 
-    def step(self, batches: Iterator[Batch], sizes: list[int]) -> Tensor:
-        """Learn from this rank's share of one global batch, which comes in pieces of `sizes` samples.
+    def _check_model(self) -> None:
+        parameters = list(self.model.parameters())
+        if not any(parameter.requires_grad for parameter in parameters):
+            raise UsageError(f"The model of {self.workload.name} has no parameters to train.")
+        places = [p.data_ptr() for p in parameters if p.numel() and not is_fake(p)]
+        if len(set(places)) < len(places) and self.strategy.zero_stage != 0 and self.ranks > 1:
+            raise Refused(
+                f"Two parameters of {self.workload.name} share their memory, and {self.strategy.label} would "
+                "separate them. Tie them as one parameter, `head.weight = embedding.weight`, or use DDP."
+            )
 
-        Gives the share's mean loss, still on the device: reading it would make the CPU wait for the GPU.
+    def step(self, batches: Iterator[Batch], sizes: list[int]) -> Tensor:
+        """Learn from this rank's part of one global batch, which comes in micro-batches of `sizes` samples.
+
+        Gives the mean loss, still on the device: reading it would make the CPU wait for the GPU.
         """
         loss = self.compute_gradients(batches, sizes)
         for group in self.optimizer.param_groups:  # from the step's number, so a resumed run has the same
@@ -66,37 +105,72 @@ class Trainer:
 
     def compute_gradients(self, batches: Iterator[Batch], sizes: list[int]) -> Tensor:
         """Leave in `.grad` what one process would compute from the whole global batch."""
-        losses = []
-        for piece, size in enumerate(sizes, 1):
-            # Shares and pieces may differ in size, so each counts by its samples. DDP and FSDP will
-            # divide by the number of shares.
-            weight = size * self.shares / self.workload.batch_size
+        losses: list[Tensor] = []
+        fractions: list[Tensor] = []
+
+        def to_differentiate(result: Any, samples: int) -> Tensor:
+            """A micro-batch counts by its fraction of the global batch: of its samples, or of its weight."""
+            mean, weight = result if self._weighted else (result, None)
+            if not isinstance(mean, Tensor) or mean.numel() != 1:
+                raise UsageError("loss= must return a tensor of one number: the mean over the batch.")
+            mean = mean.float().reshape(())
+            if weight is None:
+                loss = mean * (samples / self.workload.batch_size)
+            else:  # the global weight is not known yet, so this takes a typical one
+                fractions.append(weight / ((self.weighting.per_sample or 1) * self.workload.batch_size))
+                loss = torch.where(weight > 0, mean, 0) * fractions[-1]
+            losses.append(loss.detach())
+            return self.scaler.scale(loss * self.shares)  # DDP and FSDP will divide by the shares
+
+        for number, size in enumerate(sizes, 1):
             batch = next(batches)
-            with self._sharing_gradients(piece == len(sizes)):  # DDP decides during the forward pass
-                loss = self._backward(batch, weight)
-            losses.append(loss.detach().float() * (size / sum(sizes)))
+            with self._sharing_gradients(number == len(sizes)):  # DDP decides during the forward pass
+                if self.pipeline is not None:
+                    self.pipeline.backward(self._loss, batch, to_differentiate)
+                    continue
+                with autocast(self.recipe.precision, self.device):
+                    result = self.parallel(self._loss, batch)
+                to_differentiate(result, size).backward()
+
+        self.start_training([p for p in self._frozen if p.requires_grad])
+        average_gradients([p for p in self._left_out if p.requires_grad])
+        zero = torch.zeros((), device=self.device)  # only a pipeline's last stage has losses
+        loss = sum(losses, zero)
+        if self._weighted:
+            loss = self._divide_by_global_weight(loss, sum(fractions, zero))
+        else:
+            loss = loss * (self.workload.batch_size / sum(sizes))
+            if self.pipeline is not None:
+                dist.all_reduce(loss, group=self.pipeline.stage.group)
         if self.split is not None:
-            return self.split.finish(sum(losses[1:], losses[0]), self.scaler)
-        self.strategy.clip(self.model, self.optimizer, self.scaler, self.recipe.clip)
-        return sum(losses[1:], losses[0])
-
-    def _backward(self, batch: Batch, weight: float) -> Tensor:
-        """A forward and a backward pass. Gives the batch's mean loss."""
-
-        def scaled(loss: Tensor) -> Tensor:
-            return self.scaler.scale(loss.float() * weight)
-
-        if self.pipeline is not None:
-            return self.pipeline.backward(self.workload.loss, batch, scaled)
-        with autocast(self.recipe.precision, self.device):
-            loss = self.parallel(self.workload.loss, batch)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise UsageError("loss= must return a tensor of one number: the mean over the batch.")
-        scaled(loss).backward()
+            self.split.finish(self.scaler)
+        else:
+            self.strategy.clip(self.model, self.optimizer, self.scaler, self.recipe.clip)
         return loss
 
-    def _sharing_gradients(self, last_piece: bool) -> Any:
-        """DDP need only all-reduce once. FSDP reduces every piece, or it would hold whole gradients."""
-        if isinstance(self.parallel, DistributedDataParallel) and not last_piece:
+    def _divide_by_global_weight(self, loss: Tensor, fraction: Tensor) -> Tensor:
+        """Correct the gradients for the typical weight that was assumed. Gives the global batch's loss."""
+        totals = torch.stack([loss, fraction]) / self.recipe.tp
+        dist.all_reduce(totals)
+        factor = torch.where(totals[1] > 0, 1 / totals[1], 0)
+        gradients = [local_tensors(p.grad)[-1] for p in self.model.parameters() if p.grad is not None]
+        multiply_all(gradients, factor)
+        return totals[0] * factor
+
+    def start_training(self, parameters: list[nn.Parameter]) -> None:
+        """Prepare parameters that were frozen. ZeRO-1 leaves them out until now, or it would send them."""
+        if not parameters:
+            return
+        known = {p for group in self.optimizer.param_groups for p in group["params"]}
+        for parameter in parameters:
+            to_fp32(parameter)
+        if new := [p for p in parameters if p not in known]:
+            self.optimizer.add_param_group({"params": new})
+        started = set(parameters)
+        self._frozen = [p for p in self._frozen if p not in started]
+
+    def _sharing_gradients(self, is_last: bool) -> Any:
+        """DDP need only all-reduce once. FSDP reduces every micro-batch, or it would hold whole gradients."""
+        if isinstance(self.parallel, DistributedDataParallel) and not is_last:
             return self.parallel.no_sync()
         return nullcontext()

@@ -22,6 +22,8 @@ def _throughput(run: Summary) -> str | None:
 
 
 def _peak(run: Summary) -> str | None:
+    if run.failure:
+        return "could not run"
     if run.out_of_memory:
         return "out of memory"
     return None if run.peak_bytes is None else format_bytes(run.peak_bytes)
@@ -107,6 +109,7 @@ def table(*runs: Any) -> Table:
     kept = {name: cells for name, cells in columns.items() if any(cell is not None for cell in cells)}
     rows = [[_MISSING if cell is None else cell for cell in row] for row in zip(*kept.values(), strict=True)]
     footnotes = [f"* {text}" if NOT_REAL_SPEED in text else text for text in provenance(found)]
+    footnotes += [f"{run.label} could not run. {run.failure}" for run in found if run.failure]
     footnotes += [f"The same in each: {', '.join(constant)}."] if constant else []
     return Table(list(kept), rows, footnotes)
 

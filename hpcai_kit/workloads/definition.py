@@ -3,8 +3,10 @@
 import math
 import os
 from collections import UserDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +15,12 @@ from torch import Tensor, nn
 from torch.utils.data import IterableDataset, default_collate
 
 from hpcai_kit.errors import UsageError
+from hpcai_kit.workloads.weighting import TargetCounter, Weighting, find_weighting, weighted_loss
 
 Batch = Any  # what `collate` makes of a list of samples: tensors, in tuples, lists or dictionaries
 Source = str | os.PathLike[str] | None  # where the user's data is, if they gave any
 Scores = dict[str, Tensor]  # a name -> one value per sample
+_WEIGHT = "held_out_loss weight"
 
 
 def averages(scores: Scores) -> dict[str, float]:
@@ -36,7 +40,10 @@ class Workload:
 
     model: Callable[[], nn.Module]  # builds a new model; each rank calls it, with the same seed
     data: Any  # anything with len() and indexing, such as a torch Dataset
-    loss: Callable[[nn.Module, Batch], Tensor]  # one number: the mean over the batch's samples
+    loss: Callable[[nn.Module, Batch], Tensor]  # one number: a mean over the batch
+    # What the loss is a mean over, such as unmasked cells. By default, targets or samples.
+    weight: Callable[[Batch], float | Tensor] | None = field(default=None, kw_only=True)
+    check_split: bool = field(default=True, kw_only=True)  # refuse a loss that splitting its batch changes
     batch_size: int = field(default=32, kw_only=True)  # the global batch: all ranks together
     lr: float = field(default=1e-3, kw_only=True)
     steps: int = field(default=20, kw_only=True)  # how long `train` runs unless told otherwise
@@ -64,6 +71,10 @@ class Workload:
                 "loss= takes a function of the model and a batch, "
                 "such as loss=lambda model, batch: F.mse_loss(model(batch[0]), batch[1])."
             )
+        if self.weight is not None and not callable(self.weight):
+            raise UsageError(
+                'weight= takes a function of a batch, such as lambda batch: batch["mask"].sum().'
+            )
         _require_samples("data", self.data)
         if self.held_out is not None:
             _require_samples("held_out", self.held_out)
@@ -74,6 +85,12 @@ class Workload:
     def __repr__(self) -> str:
         held_out = "" if self.held_out is None else f", {len(self.held_out):,} held out"
         return f"<Workload {self.name}: {len(self.data):,} samples{held_out}, batch {self.batch_size}>"
+
+    @property
+    def built_in(self) -> bool:
+        """Whether the model and the loss are the kit's own, which the tests show to be safe to split."""
+        functions = (getattr(function, "func", function) for function in (self.model, self.loss))
+        return all(str(getattr(f, "__module__", "")).startswith("hpcai_kit.workloads.") for f in functions)
 
     def batch(self, size: int | None = None, *, start: int = 0) -> Batch:
         """`size` samples in order from `start`, wrapping around at the end of the data."""
@@ -86,10 +103,34 @@ class Workload:
         at_once = getattr(data, "__getitems__", None)
         return self.collate(at_once(indices) if at_once else [data[i] for i in indices])
 
-    def scores(self, model: nn.Module, batch: Batch, samples: int) -> Scores:
+    def weighted_loss(self, counter: TargetCounter | None = None) -> Callable[..., tuple[Tensor, Tensor]]:
+        """A function of a model and a batch that gives the mean loss, and what it is a mean over."""
+        return partial(weighted_loss, self.loss, self.weight, counter or TargetCounter())
+
+    def weighting(self, model: nn.Module, data: Any, size: int) -> Weighting:
+        """Find how to combine the losses of micro-batches of `size` samples, by trying a few on `model`."""
+        counter, device = TargetCounter(), next(model.parameters()).device
+
+        def run(indices: list[int]) -> tuple[float, float]:
+            mean, weight = self.weighted_loss(counter)(model, to_device(self.fetch(data, indices), device))
+            return float(mean.detach()), float(weight)
+
+        def prefer_weights() -> bool:
+            return self.weight is not None or counter.saw_a_mean
+
+        # Some losses exist only in training mode, or take gradients. A real error will be raised again.
+        for mode, gradients in ((evaluating(model), False), (evaluating(model, only_norms=True), True)):
+            with suppress(Exception), mode, torch.set_grad_enabled(gradients), _without_tf32():
+                return find_weighting(run, len(data), min(size, 4), prefer_weights)
+        return Weighting(per_sample=1.0 if prefer_weights() else None)
+
+    def scores(self, model: nn.Module, batch: Batch, samples: int, weighted: bool = False) -> Scores:
         """One value per sample of a held-out batch, on the CPU."""
-        if self.score is None:
+        if self.score is None and not weighted:
             return {"held_out_loss": self.loss(model, batch).float().cpu().repeat(samples)}
+        if self.score is None:
+            mean, weight = (value.float().cpu() for value in self.weighted_loss()(model, batch))
+            return {"held_out_loss": mean.repeat(samples), _WEIGHT: (weight / samples).repeat(samples)}
         scores = self.score(model, batch)
         for name, values in scores.items():
             if not isinstance(values, Tensor) or values.shape[:1] != (samples,):
@@ -101,18 +142,46 @@ class Workload:
         """The metrics of `model` over all the held-out data, in this process."""
         if self.held_out is None:
             raise UsageError(f"{self.name} has no held_out= data to evaluate on.")
-        device, was_training = next(model.parameters()).device, model.training
-        model.eval()
-        parts = []
-        for indices in torch.arange(len(self.held_out)).split(self.batch_size):
-            batch = self.fetch(self.held_out, indices.tolist())
-            parts.append(self.scores(model, to_device(batch, device), len(indices)))
-        model.train(was_training)
+        device, parts = next(model.parameters()).device, []
+        weighted = not self.score and bool(self.weighting(model, self.held_out, 2).per_sample)
+        with evaluating(model):
+            for indices in torch.arange(len(self.held_out)).split(self.batch_size):
+                batch = self.fetch(self.held_out, indices.tolist())
+                parts.append(self.scores(model, to_device(batch, device), len(indices), weighted))
         return self.report(join_scores(parts))
 
 
 def join_scores(parts: list[Scores]) -> Scores:
-    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    """All samples' scores. Weighted losses are scaled so that their plain mean is the weighted mean."""
+    scores = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    if (weights := scores.pop(_WEIGHT, None)) is not None:
+        scores["held_out_loss"] = scores["held_out_loss"].where(weights > 0, 0) * weights / weights.mean()
+    return scores
+
+
+@contextmanager
+def evaluating(model: nn.Module, *, only_norms: bool = False) -> Iterator[None]:
+    """`model.eval()`, after which each module has its own mode again. A frozen one may be in eval mode."""
+    modes = {module: module.training for module in model.modules()}
+    for module in [m for m in modes if hasattr(m, "running_mean")] if only_norms else [model]:
+        module.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            if module.training != training:
+                module.train(training)
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def map_tensors(change: Callable[[Tensor], Any], batch: Batch) -> Batch:

@@ -21,7 +21,6 @@ class Size:
     hidden: int  # their width
     batch_size: int = 1024
     lr: float = 3e-3
-    steps: int = 250  # once through the flights: in a second epoch the tables learn rare values by heart
     least_rows: int = 0  # of each table; the rows that no value uses cost memory and traffic all the same
 
 
@@ -120,7 +119,7 @@ def dlrm(
         loss,
         batch_size=size.batch_size,
         lr=size.lr,
-        steps=size.steps,
+        steps=-(-len(rows) // size.batch_size),  # one epoch: in a second, the tables memorise rare values
         name="dlrm (generated data)" if table.generated else "dlrm",
         collate=tabular.collate,
         blocks=mlps,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.data import Dataset, Subset, TensorDataset
+from torch.utils.data import Dataset, TensorDataset
 
 from hpcai_kit.errors import UsageError
 from hpcai_kit.workloads.netcdf import MapSeries
@@ -18,7 +18,6 @@ SHARED_YEARS = 140  # the two Met Office scenarios are one simulation until the 
 LONGEST_SIDE = 64  # a larger map is cut into tiles: attention costs the square of the number of patches
 IN_MEMORY_CELLS = 2**22  # up to 16 MiB is read at once; more is read sample by sample
 MOST_CELLS_A_MAP = 2**24  # the mean map travels to every rank
-MOST_HELD_OUT = 512  # samples
 
 Pair = tuple[Tensor, Tensor]
 
@@ -152,8 +151,13 @@ def user_fields(path: Path, variable: str | None) -> Fields:
             )
         split = series.times - series.times // 5
         mean, scale = _mean_and_scale(series, split)
+        later = (series.read(slice(time, time + 1))[0] for time in range(split, series.times))
+        if all((values - mean).isnan().all() for values in later):
+            raise UsageError(
+                f"The last {series.times - split} maps of {series} are held out for evaluation, but have no "
+                "data. Drop the empty maps, as with xarray's .dropna(..., how='all'), and save the rest."
+            )
         parts = [Tiles(series, times, mean, scale) for times in (range(split), range(split, series.times))]
         small = series.times * cells <= IN_MEMORY_CELLS
         train, held_out = (part.in_memory() if small else part for part in parts)
-        chosen = Subset(held_out, _spread(len(held_out), MOST_HELD_OUT))
-        return Fields(train, chosen, parts[0].grid, scale, series.quantity, series.units)
+        return Fields(train, held_out, parts[0].grid, scale, series.quantity, series.units)

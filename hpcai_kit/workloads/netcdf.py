@@ -69,7 +69,7 @@ class MapSeries:
         if not ((change > 0).all() or (change < 0).all()):
             raise UsageError(
                 f"In {self.path}, {dimension!r} is out of order, or repeats or lacks a value. "
-                f"Mend it, as with xarray's .drop_duplicates({dimension!r}).sortby({dimension!r})."
+                f"Fix it, as with xarray's .drop_duplicates({dimension!r}).sortby({dimension!r})."
             )
         return bool((change < 0).any())
 
@@ -140,7 +140,13 @@ def _roles(file: Any, variable: Any) -> list[str | None]:
         found = (axis for mark in marks for axis, names in _AXES.items() if mark.lower() in names)
         return next(found, "time" if " since " in marks[-1] else None)
 
-    return [role(d) if n != 1 else None for d, n in zip(variable.dimensions, variable.shape, strict=True)]
+    roles = {d: role(d) if n != 1 else None for d, n in zip(variable.dimensions, variable.shape, strict=True)}
+    # A curvilinear grid has plain indices, such as (j, i), and a latitude and a longitude for each cell.
+    for name, coordinate in file.variables.items():
+        is_grid = coordinate.ndim == 2 and all(roles.get(d, "") is None for d in coordinate.dimensions)
+        if is_grid and (role(name) == "latitude" or name.lower().endswith(("lat", "latitude"))):
+            roles |= dict(zip(coordinate.dimensions, ("latitude", "longitude"), strict=True))
+    return [roles[dimension] for dimension in variable.dimensions]
 
 
 def _choose_variable(file: Any, wanted: str | None, path: Path) -> str:

@@ -58,21 +58,15 @@ def oversubscribed(ranks: Sequence[RankTelemetry], explained: Collection[int] = 
     sharing = [rank for rank in ranks if rank.host == worst.host and cores_of(rank) & cores]
     evidence = f"Rank {worst.rank} was ready to run, but had no core, for {share:.0%} of the time."
     place = f"{counted(len(cores), 'core')}"
-
-    def greedy(rank: RankTelemetry) -> bool:
-        """It wants well over its share of the cores that it may use."""
-        peers = sum(other.host == rank.host and bool(cores_of(other) & cores_of(rank)) for other in ranks)
-        return _wanted(rank) > 1.5 * max(1, len(cores_of(rank)) / max(1, peers))
-
     ours = sum((rank.rate("cpu_s") or 0) + (rank.rate("workers_cpu_s") or 0) for rank in sharing)
     strangers = (worst.rate("cores_busy_s") or 0) - ours
-    if at_fault := [rank for rank in ranks if rank.rank in waits and greedy(rank)]:
+    if at_fault := [rank for rank in ranks if rank.rank in waits and is_greedy(rank, ranks)]:
         evidence += (
             f" The threads and loader workers of {spell_ranks([rank.rank for rank in at_fault])} want "
             f"{number(fmean(map(_wanted, at_fault)))} cores{' each' * (len(at_fault) > 1)}, "
             f"and there {'is' if len(cores) == 1 else 'are'} {place} for {counted(len(sharing), 'rank')}."
         )
-        evidence += " Its other threads did some work meanwhile, so a cure may gain less than that."
+        evidence += " Its other threads did some work meanwhile, so a fix may gain less than that."
         remedy = (
             "Keep ranks × (threads + loader workers) within the cores: set `OMP_NUM_THREADS` or call "
             "`torch.set_num_threads`, lower `num_workers`, or ask for more cores."
@@ -89,6 +83,12 @@ def oversubscribed(ranks: Sequence[RankTelemetry], explained: Collection[int] = 
     else:
         remedy = "Ask for more cores, and leave one spare for communication and loading."
     yield Finding("cpu_oversubscribed", [rank.rank for rank in at_fault or queueing], evidence, remedy, share)
+
+
+def is_greedy(rank: RankTelemetry, ranks: Sequence[RankTelemetry]) -> bool:
+    """Whether it wants well over its share of the cores that it may use."""
+    peers = sum(other.host == rank.host and bool(cores_of(other) & cores_of(rank)) for other in ranks)
+    return _wanted(rank) > 1.5 * max(1, len(cores_of(rank)) / max(1, peers))
 
 
 def _wanted(rank: RankTelemetry) -> float:

@@ -13,7 +13,7 @@ USE_THEM = (
     "Start a rank for each GPU, and in each call `torch.cuda.set_device(local_rank)` and move the model and "
     "the batches to that device. Or ask for fewer GPUs."
 )
-COOL_IT = "Tell the administrators which GPU it is, and leave its node out until it is mended."
+COOL_IT = "Tell the administrators which GPU it is, and leave its node out until it is repaired."
 REASONS = {
     "hw_thermal": "heat",
     "sw_thermal": "heat",

@@ -37,6 +37,7 @@ class _Gpu:
         part = slice(round(start * self.count), round(end * self.count))
         self._columns = {name: np.asarray(values)[part] for name, values in log.columns.items()}
         self.series = self._columns["utilization.gpu"] / 100
+        self.memory = self._columns["memory.used"]
         self.use = self.series[~np.isnan(self.series)]
         self.mean = float(self.use.mean()) if len(self.use) else np.nan
 
@@ -86,11 +87,21 @@ def _when_the_job_ran(gpus: Sequence[_Gpu]) -> tuple[float, float]:
     """As shares of the log. A blip, such as CUDA's waking, does not begin or end a job."""
     spans = []
     for gpu in gpus:
-        busy = np.flatnonzero(gpu.series > RESTING)
+        busy = np.flatnonzero((gpu.series > RESTING) & _holds_the_job(gpu))
         if len(busy) >= max(3, gpu.count // 200):
             blips = min(3, len(busy) // 20)
             spans.append((busy[blips] / gpu.count, (busy[-1 - blips] + 1) / gpu.count))
     return (min(span[0] for span in spans), max(span[1] for span in spans)) if spans else (0.0, 1.0)
+
+
+def _holds_the_job(gpu: _Gpu) -> NDArray[np.bool_]:
+    """A job keeps its memory from start to end. Before and after it, a desktop or a check uses little."""
+    memory, work = gpu.memory, np.nan_to_num(gpu.series) ** 2  # squared, so that many blips add up to little
+    if not (known := ~np.isnan(memory) & (work > 0)).any():
+        # Without that column: leave out the ends in which the GPU never came near its usual load.
+        return np.asarray(gpu.series >= 0.4 * (work @ np.nan_to_num(gpu.series)) / max(work.sum(), 1e-9))
+    usual = np.average(memory[known], weights=work[known])
+    return np.asarray(~(memory < usual / 4))
 
 
 def _idle(idle: Sequence[_Gpu], gpus: Sequence[_Gpu]) -> Iterator[Finding]:

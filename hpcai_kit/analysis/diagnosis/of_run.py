@@ -62,7 +62,14 @@ def _diagnose(record: RunRecord) -> Diagnosis:
     if steps:
         held_back = _slowdowns(found, record.info.ranks)
         found += timing.data_starved(steps, cores.workers_queue(sensors))
-        found += timing.imbalance(steps, explained=held_back)
+        # A rank of one thread loses only the time for which it queued. More than that is its own slowness.
+        queued = {
+            rank.rank: rank.rate("main_wait_s") or 0.0
+            for rank in sensors
+            if rank.rank in _ranks_of(found, "cpu_oversubscribed") - _ranks_of(found, "shared_device")
+            and not cores.is_greedy(rank, sensors)
+        }
+        found += timing.imbalance(steps, held_back, queued)
         # A rank that has no core cannot answer, and that looks like a slow link to the others.
         found += timing.fixed_costs(steps, trust_transfers=not held_back or not on_cpu)
     allocated = record.last(None, "allocated")

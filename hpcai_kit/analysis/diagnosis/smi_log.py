@@ -1,4 +1,4 @@
-"""Reading `nvidia-smi --query-gpu=... --format=csv -l 1`, as it was written or as a spreadsheet saved it."""
+"""Reading `nvidia-smi --query-gpu=... --format=csv -l 1` or `dmon`, also after a spreadsheet saved it."""
 
 import csv
 import math
@@ -45,6 +45,11 @@ _UNLABELLED = {  # without a header, what a cell's form gives away
     r"[\d.,]+\s*%": "utilization.gpu",
     r"[\d.,]+\s*MiB": "memory.used",
 }
+_DMON_HEADER = re.compile(r"#(.*[\s,])?gpu[\s,].*\b(sm|pwr|fb|pclk)\b", re.IGNORECASE)
+_DMON_COLUMNS = {"gpu": "index", "sm": "utilization.gpu", "fb": "memory.used", "pclk": "clocks.sm"}
+_DMON_COLUMNS |= dict.fromkeys(["gtemp", "temp"], "temperature.gpu")
+_JUNK = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ufffd]+")
+_LONGEST_LINE = 20_000
 _HEAD = 400  # lines in which the separator and the columns are looked for
 
 
@@ -110,17 +115,50 @@ def _guess_columns(rows: Sequence[list[str]], path: Path) -> list[str]:
     return [name if names.count(name) == 1 else "" for name in names]
 
 
+def _without_junk(lines: Iterable[str]) -> Iterator[str]:
+    """A shared file system can leave a run of NUL bytes, or any others, where a write was lost."""
+    for line in lines:
+        for part in _JUNK.split(line) if _JUNK.search(line) else (line,):
+            yield part[:_LONGEST_LINE]
+
+
+def _with_paired_quotes(line: str) -> str:
+    paired = '"' not in line or (line.count('"') % 2 == 0 and not re.search(r'""|\w"\w', line))
+    return line if paired else line.replace('"', "")
+
+
+def _dmon_rows(lines: Iterable[str]) -> Iterator[list[str]]:
+    """`dmon` has columns of other names, which are separated by spaces, and a second header line of units."""
+    names: list[str] = []
+    for line in lines:
+        cells = line.replace(",", " ").lstrip("# ").split()
+        if _DMON_HEADER.match(line):
+            names = [_DMON_COLUMNS.get(cell.lower(), cell.lower()) for cell in cells]
+            yield [*names, "timestamp", "sw_power_cap", "sw_thermal_slowdown"]
+        elif len(cells) == len(names) and not line.startswith("#"):
+            row = dict(zip(names, cells, strict=True))
+            stamp = f"{row.get('date', '20000101')}T{row['time']}" if "time" in row else ""
+            # pviol and tviol say for how much of the interval power and heat held the clock down.
+            yield [*cells, stamp, *(str(int(_number(row.get(n, "")) > 0)) for n in ("pviol", "tviol"))]
+        else:
+            yield [] if line.startswith("#") else [line.strip()]
+
+
 def read_log(path: Path, columns: Sequence[str] | None = None) -> SmiLog:
     if path.stat().st_size > MOST_BYTES:
         raise UsageError(f"{path} is over 1 GiB. Cut out the hours of your job, with `head` or `tail`.")
     with path.open("rb") as raw:
         encoding = encoding_of(raw.read(4))
     with path.open(encoding=encoding, errors="replace") as file:
-        head = list(islice(file, _HEAD))
+        lines = _without_junk(file)
+        head = list(islice(lines, _HEAD))
+        if any(map(_DMON_HEADER.match, head)):
+            return _read_rows(_dmon_rows(chain(head, lines)), [], [], path)
         separator = max("\t;|,", key=lambda mark: sum(mark in line for line in head))  # the first, in a tie
 
         def rows(lines: Iterable[str]) -> Iterator[list[str]]:
-            return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+            # One line at a time: a stray quotation mark must not swallow the lines after it.
+            return csv.reader(map(_with_paired_quotes, lines), delimiter=separator, skipinitialspace=True)
 
         try:
             sample = [row for row in rows(head) if any(row)]
@@ -130,7 +168,7 @@ def read_log(path: Path, columns: Sequence[str] | None = None) -> SmiLog:
             if not names and not any(_KNOWN & set(map(_name, row)) - {"reasons"} for row in sample):
                 names = _guess_columns(sample, path)
                 notes.append("The log has no header, so its one percentage was taken for utilization.gpu.")
-            return _read_rows(rows(chain(head, file)), names, notes, path)
+            return _read_rows(rows(chain(head, lines)), names, notes, path)
         except csv.Error as error:
             raise UsageError(f"{path} is not a CSV file: {error}.") from None
 
@@ -149,6 +187,12 @@ def _read_rows(rows: Iterator[list[str]], names: list[str], notes: list[str], pa
                 skipped.append((line, ", ".join(row)))
         elif any(row):
             layout.add(row, gpus)
+    # A line that was cut in two can look like a sample of a GPU that does not exist.
+    longest = max((len(gpu.columns["reasons"]) for gpu in gpus.values()), default=0)
+    for key, gpu in list(gpus.items()):
+        if (count := len(gpu.columns["reasons"])) < min(longest / 10, 10 + longest / 100):
+            lost += count
+            del gpus[key]
     if not gpus:
         what = (
             "has no utilization.gpu column" if layout.use is None else "has no samples that fit its columns"
@@ -190,7 +234,8 @@ class _Layout:
             index = math.nan if self.index is None else _number(row[self.index])
             gpus[key] = GpuLog(len(gpus) if math.isnan(index) else int(index), first=stamp)
         gpu = gpus[key]
-        gpu.last = stamp
+        if len(stamp) >= len(gpu.last):  # else its start was lost
+            gpu.first, gpu.last = gpu.first if len(gpu.first) >= len(stamp) else stamp, stamp
         for name, place in self.numbers:
             gpu.columns[name].append(math.nan if place is None else _number(row[place]))
         if self.flags:

@@ -38,15 +38,15 @@ def data_starved(steps: Steps, workers_queue: bool = False) -> Iterator[Finding]
         else "Give the DataLoader more `num_workers` (with `pin_memory=True` on a GPU), prepare the samples "
         "once, and copy the data to the node's own disk."
     )
-    remedy += " Logging, evaluating or saving between two steps counts here too."
+    remedy += " Logging or saving between two steps counts here too."
     yield Finding("data_starved", steps.named(starved), evidence + ".", remedy, share)
 
 
-def imbalance(steps: Steps, explained: Mapping[int, float]) -> Iterator[Finding]:
+def imbalance(steps: Steps, explained: Mapping[int, float], queued: Mapping[int, float]) -> Iterator[Finding]:
     """Ranks that compute for longer: because they have more to do, or for no reason that their work shows.
 
     `explained` has the ranks whose machine is known to hold them back, and how many times slower that can
-    make them.
+    make them. `queued` has those that only lack a core, and the fraction of the time for which they do.
     """
     own = steps.compute.mean(0)
     usual = int(np.argsort(own)[(len(own) - 1) // 4])  # not the median: most ranks may be slow
@@ -56,7 +56,11 @@ def imbalance(steps: Steps, explained: Mapping[int, float]) -> Iterator[Finding]
     more = _work(steps, usual)
     loaded = slow & (more >= 1.15) & (own / own[usual] < SLOWER * more)
     loaded = slow if steps.pipelined else loaded  # its stages are different parts of the model
-    lagging = slow & ~loaded & (own / own[usual] > [explained.get(rank, 0) for rank in steps.ranks])
+    excuse = [0 if rank in queued else explained.get(rank, 0) for rank in steps.ranks]
+    waits = np.array([queued.get(rank, 0) for rank in steps.ranks])
+    unhindered = np.maximum(own - waits * steps.step_s, own * (1 - waits) / 2)
+    unhindered[usual] = own[usual] * (1 - waits[usual])
+    lagging = slow & ~loaded & (own / own[usual] > excuse) & (unhindered >= SLOWER * unhindered[usual])
 
     def against(chosen: Array) -> str:
         return (

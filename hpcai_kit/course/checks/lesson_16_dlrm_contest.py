@@ -140,7 +140,7 @@ def judge_auc(auc_over_ranks: Callable[..., Any]) -> str:
     raise Mistake(f"The ranks find {shown}, not {right:.4f}. Is each sample counted once, with no padding?")
 
 
-TARGET, MOST_STEPS, MOST_MIB = 0.80, 60, 90
+TARGET, MOST_STEPS, MOST_MIB = 0.885, 60, 90
 
 
 def judge_entry(entry: Callable[..., Any]) -> str:
@@ -155,8 +155,7 @@ def judge_entry(entry: Callable[..., Any]) -> str:
         best = max((value for _, value in result.curves[0]), default=None)
         seen = "The predictions are NaN." if best is None else f"The best AUC within an epoch was {best:.3f}."
         raise Mistake(f"{seen} Is the learning rate right for this batch, and is every parameter updated?")
-    calls = [call for step in result.record.events(0, "step") for call in step.get("collectives", [])]
-    mib = sum(call["bytes"] for call in calls) / 2**20
+    mib = result.steps * sum(calls["bytes"] for calls in result.summary.collectives.values()) / 2**20
     seen = f"The target took {result.steps} steps, and {mib:.0f} MiB in collectives."
     if result.steps > MOST_STEPS:
         raise Mistake(

@@ -62,7 +62,7 @@ def planned_rungs(model: str, global_batch: int, node_gbps: float) -> list[Summa
             ranks=layout.gpus,
             nodes=found.cluster.nodes,
             global_batch=global_batch,
-            budget_bytes=None if found.fits else round(nodes.device.memory_bytes),
+            budget_bytes=None if found.fits else round(nodes.device.usable_bytes),
             out_of_memory=not found.fits,
         )
         if found.fits:

@@ -98,7 +98,7 @@ class Contest:
         folder: str | os.PathLike[str] | None = None,
         *,
         workload: Workload | str = "dlrm",
-        target: float = 0.80,
+        target: float = 0.885,
         seeds: int = FEWEST_SEEDS,
         epochs: int = 3,
     ) -> None:

@@ -22,6 +22,7 @@ from hpcai_kit.workloads.definition import (
     Batch,
     Scores,
     Workload,
+    evaluating,
     join_scores,
     map_tensors,
     require_count,
@@ -172,11 +173,10 @@ class Judge:
         assert self._followed is not None and self.meter is not None
         workload, model = self.heat.workload, self._followed[0]
         mine: list[Scores] = []
-        model.eval()
-        for batch, size, real in self._held_out:
-            scores = workload.scores(model, to_device(batch, self.device), size)
-            mine.append({name: values[:real] for name, values in scores.items()})
-        model.train()
+        with evaluating(model):
+            for batch, size, real in self._held_out:
+                scores = workload.scores(model, to_device(batch, self.device), size)
+                mine.append({name: values[:real] for name, values in scores.items()})
         metrics = workload.report(join_scores(_gather(join_scores(mine))))
         if "auc" not in metrics:
             raise UsageError(f'A contest needs a workload that reports "auc"; this one has {list(metrics)}.')

@@ -4,7 +4,9 @@ Rank 0 is the fullest, since it gets the largest share of the batch and of each 
 DDP cannot run on such tensors, so it is one device's step, plus arithmetic.
 """
 
+from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from hpcai_kit.analysis import KINDS, Summary
 from hpcai_kit.errors import UsageError
 from hpcai_kit.measure import Meter, torch_private
 from hpcai_kit.training.batches import global_batches, pieces
+from hpcai_kit.training.model_setup import build_model
 from hpcai_kit.training.recipe import Recipe
 from hpcai_kit.training.strategies import STRATEGIES, replicate
 from hpcai_kit.training.trainer import Trainer
@@ -29,6 +32,7 @@ def rehearse(workload: Workload, recipe: Recipe, ranks: int) -> Summary:
     replicated = strategy.distribute is replicate and recipe.tp == 1  # under tp, no DDP is used
     # DDP's gradients live in its buckets. Only those of earlier micro-batches are held beside them.
     in_buckets = replicated and recipe.accumulation == 1
+    finds_unused = not workload.built_in
     acted = replace(recipe, strategy="single" if replicated else recipe.strategy, compile=False)
     try:
         step, model, gradients = _one_step(workload, acted, ranks, in_buckets)
@@ -38,8 +42,12 @@ def rehearse(workload: Workload, recipe: Recipe, ranks: int) -> Summary:
             "Avoid .item() and branches on a tensor's values, or measure a real run."
         ) from error
     if replicated:
-        step = _as_ddp(step, gradients, list(model.buffers()))
+        step = _as_ddp(step, list(model.parameters()), gradients, list(model.buffers()), finds_unused)
         step = step if in_buckets else _holding(step, "gradients", sum(gradients))
+    if recipe.strategy == "tables":
+        dense = [_bytes(p) for name, p in model.named_parameters() if ".tables." not in name]
+        averaged = {"all_reduce": {"calls": len(_buckets(dense[::-1])), "bytes": sum(dense)}}
+        step = replace(step, collectives=step.collectives | averaged)
     if strategy.zero_stage == 1:
         step = _as_zero1(step, gradients, ranks)
     budget = recipe.budget_bytes
@@ -73,11 +81,11 @@ def _one_step(
     fake = torch_private.fake_tensors()
     # Only the model is built on fake tensors: the device mesh needs real numbers.
     trainer = Trainer(
-        replace(workload, model=lambda: _fake_model(workload, fake)), recipe, torch.device("cpu")
+        workload, recipe, torch.device("cpu"), build=partial(_fake_model, fake, workload, recipe)
     )
     ready: dict[Tensor, int] = {}
     with fake:
-        for parameter in (p for group in trainer.optimizer.param_groups for p in group["params"]):
+        for parameter in (p for p in trainer.model.parameters() if p.requires_grad):
             parameter.grad = torch.empty_like(parameter)
             parameter.register_post_accumulate_grad_hook(lambda p: ready.update({p: _bytes(p)}))
         trainer.optimizer.step()  # makes the optimizer's state, far sooner than a whole step would
@@ -89,12 +97,12 @@ def _one_step(
     return meter.summary, trainer.model, list(ready.values())
 
 
-def _fake_model(workload: Workload, fake: Any) -> nn.Module:
+def _fake_model(fake: Any, workload: Workload, recipe: Recipe) -> nn.Module:
     try:
         with fake:
-            model = workload.model()
+            model = build_model(workload, recipe, seed=0)
     except RuntimeError:  # it loads, converts or looks at its weights, so they must be real for a moment
-        model = workload.model()
+        model = build_model(workload, recipe, seed=0)
     for module in model.modules():
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             if not torch_private.is_fake(tensor):
@@ -106,13 +114,27 @@ def _bytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 
-def _as_ddp(step: Summary, gradients: list[int], buffers: list[Tensor]) -> Summary:
-    """DDP all-reduces each bucket of gradients as it fills."""
+def _buckets(gradients: list[int]) -> list[int]:
     buckets = [0]
     for size in gradients:
         if buckets[-1] >= (_FIRST_BUCKET if len(buckets) == 1 else _BUCKET):
             buckets.append(0)
         buckets[-1] += size
+    return buckets
+
+
+def _as_ddp(
+    step: Summary,
+    parameters: Sequence[Tensor],
+    gradients: list[int],
+    buffers: list[Tensor],
+    finds_unused: bool,
+) -> Summary:
+    """DDP all-reduces each bucket of gradients as it fills."""
+    buckets = _buckets(gradients)
+    if finds_unused:  # then it keeps the model's order, and also all-reduces a flag for each parameter
+        trained = [_bytes(parameter) for parameter in parameters if parameter.requires_grad]
+        buckets = [*_buckets(trained), 4 * len(trained)]
     calls = {"all_reduce": {"calls": len(buckets), "bytes": sum(buckets)}}
     if buffers:  # rank 0's, such as batch norm's statistics, go to all ranks before the forward pass
         calls["broadcast"] = {"calls": len({b.dtype for b in buffers}), "bytes": sum(map(_bytes, buffers))}

@@ -13,7 +13,7 @@ from hpcai_kit.experiments.predict.rank import Forward, Inference, join, predict
 from hpcai_kit.experiments.train import as_recipe, changed, place_recipe, writable
 from hpcai_kit.launcher.placement import SiteName
 from hpcai_kit.training import Recipe
-from hpcai_kit.training.checkpoints import state
+from hpcai_kit.training.checkpoints import state, weights_file
 from hpcai_kit.training.splitting.degrees import require_splittable
 from hpcai_kit.workloads import Workload
 
@@ -29,15 +29,18 @@ class Predictions:
 
 
 def export(checkpoints: str | os.PathLike[str], file: str | os.PathLike[str]) -> Path:
-    """Write the newest checkpoint's weights as one plain state dict, which loads without the kit."""
+    """Write the newest checkpoint's weights as one plain state dict, which loads without the kit.
+
+    A `file` that ends in .safetensors has that format. Any other has `torch.save`'s.
+    """
     target = writable(file)
-    state.write_weights(state.read_weights(Path(checkpoints).expanduser()), target)
+    weights_file.write_weights(state.read_weights(Path(checkpoints).expanduser()), target)
     return target
 
 
 def predict(
     workload: Workload | str,
-    weights: str | os.PathLike[str] | state.Weights,
+    weights: str | os.PathLike[str] | weights_file.Weights,
     data: Any = None,
     *,
     forward: Forward = usual_forward,
@@ -62,16 +65,19 @@ def predict(
         raise UsageError('Inference uses a rank for each device, not "dp". Leave the strategy out.')
     where = place_recipe(recipe, ranks, nodes, site, device)
     where.backend(backend)
-    source: Path | state.Weights
+    source: Path | weights_file.Weights
     if isinstance(weights, str | os.PathLike):
         source = state.locate(Path(weights).expanduser().resolve())
-    elif state.is_state_dict(weights):
-        source = {name: state.whole(tensor) for name, tensor in weights.items()}
+    elif weights_file.is_state_dict(weights):
+        source = {name: state.whole(tensor) for name, tensor in state.without_extra_state(weights).items()}
+        source |= state.extra_state(weights)
     else:
         raise UsageError(f"weights must be a path or model.state_dict(), not a {type(weights).__name__}.")
     if isinstance(workload, str):
         shapes = (
-            state.saved_shapes(source) if isinstance(source, Path) else [t.shape for t in source.values()]
+            state.saved_shapes(source)
+            if isinstance(source, Path)
+            else [t.shape for t in state.without_extra_state(source).values()]
         )
         workload = sizing.for_training(workload, where, shapes)
     workload = changed(workload, batch_size=batch_size)

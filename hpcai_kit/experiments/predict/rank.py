@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,11 @@ from hpcai_kit import launcher
 from hpcai_kit.errors import UsageError
 from hpcai_kit.measure import Meter
 from hpcai_kit.training.batches import load, split
-from hpcai_kit.training.checkpoints import state
+from hpcai_kit.training.checkpoints import state, weights_file
+from hpcai_kit.training.model_setup import build_model
 from hpcai_kit.training.parallelize import parallelize
 from hpcai_kit.training.precision import autocast, precision_stand_in, stand_in_label
+from hpcai_kit.training.probe import unshardable_blocks
 from hpcai_kit.training.recipe import Recipe
 from hpcai_kit.workloads import Batch, Workload
 
@@ -26,7 +28,7 @@ Forward = Callable[[nn.Module, Batch], Any]
 @dataclass(frozen=True)
 class Inference:
     workload: Workload  # its `data` is what to predict on
-    weights: Path | state.Weights
+    weights: Path | weights_file.Weights
     recipe: Recipe
     forward: Forward
 
@@ -49,12 +51,6 @@ def predict_rank(job: Inference) -> list[Any]:
     """This rank's predictions, batch by batch, on the CPU."""
     workload, recipe, device = job.workload, job.recipe, launcher.device()
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    model = workload.model().eval()
-    state.load_weights(
-        model, state.read_weights(job.weights) if isinstance(job.weights, Path) else job.weights
-    )
-    caller = parallelize(model, recipe, device, workload.blocks(model) if workload.blocks else None)
-
     samples = list(range(len(workload.data)))
     rounds = -(-len(samples) // workload.batch_size)
     share, shares = recipe.share_of(rank, ranks)
@@ -62,6 +58,15 @@ def predict_rank(job: Inference) -> list[Any]:
     pieces = [pieces[0], *pieces]  # the first is done twice: once to warm up and to watch the memory
     # A sharded forward pass is a collective. A rank with nothing left joins in, and drops its result.
     batches = load(workload, [piece or [0] for piece in pieces], device, recipe.workers, seed=share)
+
+    model = build_model(replace(workload, loss=job.forward), recipe, seed=0).eval()
+    state.load_weights(
+        model, state.read_weights(job.weights) if isinstance(job.weights, Path) else job.weights
+    )
+    outside = frozenset[str]()
+    if recipe.sharded and not workload.built_in:
+        outside = unshardable_blocks(replace(workload, loss=job.forward), model, 1)
+    caller = parallelize(model, workload, recipe, device, unshardable=outside)
 
     meter = Meter(caller, steps=len(pieces), warmup=1, memory_step=1, budget=recipe.budget_bytes)
     meter.describe(

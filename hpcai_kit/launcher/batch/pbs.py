@@ -12,7 +12,6 @@ from hpcai_kit.launcher.batch.pbs_executor import PbsExecutor
 from hpcai_kit.launcher.batch.queue import Entry, ask
 from hpcai_kit.launcher.batch.scheduler import BatchScheduler, cores_per_node, hiding, job_name, set_up_lines
 from hpcai_kit.launcher.node import mpi_commands
-from hpcai_kit.launcher.reservations import SECRET
 from hpcai_kit.launcher.sites import Site
 from hpcai_kit.launcher.units import parse_time
 from hpcai_kit.records import RunInfo, RunRecord
@@ -43,15 +42,12 @@ class Pbs(BatchScheduler):
             queue=site.reservation or site.partition,  # in PBS a reservation is a queue
             rerun=bool(info.requeue),
             mpi=site.mpi,
+            environment_file=str(record.environment_file),
             chunk={"mpiprocs": per_node, "gpu_type": on_gpus and site.gpu_type},
             resources={name: str(value) for name, value in site.options.items()},
             setup=[*set_up_lines(site), _MARK_THE_ATTEMPT, f"export NCPUS={cores_per_node(info, site)}"],
         )
         return executor
-
-    def stays_behind(self, variable: str) -> bool:
-        """PBS keeps a job's environment on its server, and shows it in `qstat -f`."""
-        return super().stays_behind(variable) or bool(SECRET.search(variable))
 
     def query(self, jobs: set[str]) -> dict[str, Entry]:
         return pbs_states.query(jobs)

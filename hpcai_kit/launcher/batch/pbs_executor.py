@@ -3,7 +3,7 @@
     executor = submitit.AutoExecutor("logs", cluster="pbs")
     executor.update_parameters(nodes=2, tasks_per_node=4, timeout_min=10, pbs_account="ABC123")
 
-Tasks are started by `mpiexec`. It has not met a real PBS server.
+Tasks are started by `mpiexec`. It has not been tested with a real PBS server.
 """
 
 import os
@@ -21,8 +21,11 @@ from submitit.core import core, job_environment, utils
 from hpcai_kit.errors import UsageError
 from hpcai_kit.launcher.batch import pbs_states
 from hpcai_kit.launcher.batch.queue import Queue
+from hpcai_kit.launcher.environment import as_script
 from hpcai_kit.launcher.node import mpi_commands
+from hpcai_kit.records.files import write_whole
 
+_SET_BY_PBS = re.compile(r"PBS_\w+|ENVIRONMENT|HOSTNAME|NCPUS|OMP_NUM_THREADS|TMPDIR|PWD|SHLVL|_")
 _EVERY_VARIABLE = " $(compgen -e | sed 's/^/-x /')"
 
 
@@ -44,6 +47,7 @@ class Request:
     chunk: dict[str, str | int] = field(default_factory=dict)  # more of each node, in `select`
     resources: dict[str, str] = field(default_factory=dict)  # more of the whole job, each a `-l`
     setup: list[str] = field(default_factory=list)  # shell lines
+    environment_file: str | None = None  # by default in the executor's folder
 
 
 def _word(value: object) -> str:
@@ -53,7 +57,7 @@ def _word(value: object) -> str:
     return str(value)
 
 
-def _script(request: Request, folder: Path, command: str) -> str:
+def _script(request: Request, folder: Path, command: str, environment: Path) -> str:
     chunk = {"ncpus": request.tasks_per_node * request.cpus_per_task, "mpiprocs": request.tasks_per_node}
     more = {"ngpus": request.gpus_per_node, "mem": request.mem_gb and f"{round(request.mem_gb * 1024)}mb"}
     select = "".join(f":{_word(k)}={_word(v)}" for k, v in (chunk | more | request.chunk).items() if v)
@@ -70,11 +74,11 @@ def _script(request: Request, folder: Path, command: str) -> str:
         "#!/bin/bash",
         *(f"#PBS -{flag} {_word(value)}" for flag, value in flags.items() if value),
         *(f"#PBS -l {_word(name)}={_word(value)}" for name, value in resources.items()),
-        "#PBS -V",
         "#PBS -j oe",
         "#PBS -o /dev/null",
         "",
         f"exec >> {log} 2>&1 || exit  # PBS would hand over its own log only after the job",
+        f"source {shlex.quote(str(environment))}  # with -V, `qstat -f` would show it to every user",
         'cd "$PBS_O_WORKDIR"',
         *request.setup,
         f"export SUBMITIT_EXECUTOR=pbs SUBMITIT_NODES={request.nodes}",
@@ -137,7 +141,15 @@ class PbsExecutor(core.PicklingExecutor):
         return request.nodes * request.tasks_per_node
 
     def _make_submission_file_text(self, command: str, uid: str) -> str:
-        return _script(Request(**self.parameters), self.folder, command)
+        request, folder = (
+            Request(**self.parameters),
+            utils.JobPaths.get_first_id_independent_folder(self.folder),
+        )
+        file = Path(request.environment_file or folder / f"{uid}_environment.sh")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        variables = {name: value for name, value in os.environ.items() if not _SET_BY_PBS.fullmatch(name)}
+        write_whole(file, os.fsencode(as_script(variables)))
+        return _script(request, self.folder, command, file)
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
         return ["qsub", str(submission_file_path)]

@@ -6,7 +6,7 @@ from typing import Any
 
 from hpcai_kit.errors import UsageError
 from hpcai_kit.launcher.drafting.slurm_forms import gpu_keys, read_gpus
-from hpcai_kit.launcher.reservations import SECRET
+from hpcai_kit.launcher.environment import is_secret
 from hpcai_kit.launcher.units import parse_memory
 
 _SHORT = {
@@ -65,7 +65,7 @@ def _set_up(body: list[str]) -> tuple[list[str], list[str]]:
         if _STARTS_THE_WORK.search(line) and not (plain and not re.match(r"\w+=\S*\s", line)):
             break
         depth += bool(re.match(r"(if|for|while|until|case)\s|.*\{$", line))
-        if any(SECRET.search(name) for name in re.findall(r"(\w+)=", line)):
+        if any(is_secret(name, line) for name in re.findall(r"(\w+)=", line)):
             left_out.append(f"{line.partition('=')[0]}=... (it may be a secret)")
         elif plain and not depth and not _THE_KITS_BUSINESS.search(line):
             kept.append(line)

@@ -48,7 +48,9 @@ def from_os_error(record: RunRecord, error: OSError) -> Outcome:
 
 
 def _is_echo(ending: Event) -> bool:
-    return ending["how"] == "raised" and ending["from_torch"] and bool(_ECHO.search(ending["error"]))
+    return (
+        ending["how"] == "raised" and ending.get("from_torch", False) and bool(_ECHO.search(ending["error"]))
+    )
 
 
 def _crash_site(record: RunRecord, rank: int) -> str:
@@ -78,6 +80,8 @@ def _explain_exit(record: RunRecord, rank: int, ending: Event) -> Outcome:
 
 
 def _explain_error(record: RunRecord, rank: int, ending: Event) -> Outcome:
+    if "report" in ending:
+        return Outcome("failed", ending["cause"], rank, ending["report"])
     if ending["cause"] == "disk_full":
         return disk_full(record, rank)
     headline = {

@@ -1,5 +1,6 @@
 """The node server inside a scheduler's job: one on each node, for a single run or for a reservation."""
 
+import math
 import os
 import signal
 import time
@@ -38,9 +39,10 @@ def serve_job(folder: str) -> None:
     scheduler = cast("BatchScheduler", schedulers.of(record))
     if node == 0:
         _begin_attempt(record, scheduler)
-    server = _Node(node, scheduler, make_starter())
+    starter = make_starter()
     while (allocated := record.last(None, "allocated") or {}).get("attempt") != scheduler.attempt():
         time.sleep(0.05)
+    server = _Node(node, scheduler, starter, allocated["ends"] or math.inf)
 
     def try_again(outcome: Outcome) -> bool:
         attempts = len(record.events(None, "allocated"))
@@ -66,11 +68,14 @@ class _Node:
     number: int
     scheduler: "BatchScheduler"
     starter: Forker | Spawner
+    job_ends: float
 
     def supervisor(self, record: RunRecord) -> Supervisor:
         info, first = record.info, self.number * record.info.ranks_per_node
         ranks = range(first, min(first + info.ranks_per_node, info.ranks))  # none, on a spare node
-        return supervisor_for(record, ranks, self.starter, partial(self.scheduler.mpi_command, info))
+        supervisor = supervisor_for(record, ranks, self.starter, partial(self.scheduler.mpi_command, info))
+        supervisor.job_ends = self.job_ends
+        return supervisor
 
 
 def _begin_attempt(record: RunRecord, scheduler: "BatchScheduler") -> None:
@@ -80,12 +85,14 @@ def _begin_attempt(record: RunRecord, scheduler: "BatchScheduler") -> None:
             (record.folder / "ranks" / name).unlink(missing_ok=True)
     if record.last(None, "stall"):
         record.note("stall", report="")
-    deadline = None
+    # The scheduler's clock began before this process did, with the prolog and the site's set-up lines.
+    left, deadline = scheduler.seconds_left(), None
+    ends = left and time.time() + left
     if record.info.requeue and (limit := record.info.time_limit):
         # A job can only requeue itself while it still runs, so it stops a little before its limit.
-        left = scheduler.seconds_left() or limit
+        left = left or limit
         deadline = time.time() + min(limit, left - min(30, left / 10))
-    record.note("allocated", attempt=scheduler.attempt(), deadline=deadline)
+    record.note("allocated", attempt=scheduler.attempt(), deadline=deadline, ends=ends)
 
 
 def _run(supervisor: Supervisor, wanted: Callable[[], bool]) -> None:

@@ -4,6 +4,7 @@ The kernel itself is never forked: a copy of it hangs once it has used threads, 
 CUDA. The node server does neither, so it can be.
 """
 
+import ctypes
 import gc
 import json
 import os
@@ -19,6 +20,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NoReturn
 
+import psutil
+
 from hpcai_kit.launcher import hardware
 
 # Until it is forked, a process must start no threads and must not wake the CUDA driver.
@@ -29,6 +32,7 @@ _WHILE_LOADING = (
     "PYTORCH_NVML_BASED_CUDA_CHECK",
 )
 _MOST_SPARES = 8
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,27 @@ def _run_and_exit(work: Callable[[], object]) -> NoReturn:
         os._exit(1)
 
 
+def end_strays(keep: list[int]) -> None:
+    """Between runs, any other child of the server is a program that a rank started and left running."""
+    children = Path(f"/proc/self/task/{os.getpid()}/children")  # far quicker than a look at every process
+
+    def strays() -> set[int]:
+        found = (
+            children.read_text().split()
+            if children.exists()
+            else [p.pid for p in psutil.Process().children()]
+        )
+        return set(map(int, found)) - set(keep)
+
+    while pids := strays():  # the server adopts their children in turn
+        for pid in pids:
+            try:
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+            except OSError:  # it runs as another user
+                keep = [*keep, pid]
+
+
 def _become_rank(order: Order) -> None:
     from hpcai_kit.launcher.node import rank
 
@@ -94,10 +119,10 @@ class Forker:
         return pid
 
     def rest(self) -> None:
-        pass
+        end_strays(keep=[])
 
     def close(self) -> None:
-        pass
+        end_strays(keep=[])
 
 
 class Spawner:
@@ -124,11 +149,13 @@ class Spawner:
 
     def rest(self) -> None:
         """Restock. The server calls this only between runs, so that imports do not disturb their timing."""
+        end_strays(keep=[spare.pid for spare in self._spares])
         self._spares += [self._spawn() for _ in range(self._wanted - len(self._spares))]
 
     def close(self) -> None:
         for spare in self._spares:
             spare.kill()
+        end_strays(keep=[])
 
 
 def wait_for_order() -> NoReturn:
@@ -155,6 +182,8 @@ def _cuda_survives_fork() -> bool:
 
 def make_starter() -> Forker | Spawner:
     """Fork where that is safe. HPCAI_START=spawn forces the other way."""
+    if sys.platform == "linux":  # a rank's orphans become this process's children, so that it can end them
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     if sys.platform != "linux" or os.environ.get("HPCAI_START") == "spawn":
         return Spawner()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it ignored, exit codes would be lost

@@ -13,7 +13,12 @@ from typing import Any
 import torch.distributed as dist
 
 from hpcai_kit.launcher.node import tracebacks
-from hpcai_kit.measure.torch_private import collective_counts, group_count, recent_collectives
+from hpcai_kit.measure.torch_private import (
+    collective_counts,
+    group_count,
+    has_short_timeout,
+    recent_collectives,
+)
 from hpcai_kit.records import Event, RunRecord, emit
 from hpcai_kit.records.files import write_json
 
@@ -26,7 +31,7 @@ class _Messages:
     def __init__(self) -> None:
         self.posted: Counter[str] = Counter()
         self.finished = 0
-        self.any_source = False
+        self.any_source = self.uses_timeouts = False
         self.waiting: dict[int, Event | None] = {}  # by thread; None for a collective
         self._message_of: weakref.WeakKeyDictionary[Any, Event] = weakref.WeakKeyDictionary()
         for op in ("send", "recv", "recv_anysource"):
@@ -55,6 +60,7 @@ class _Messages:
     def _watched(self, wait: Any) -> Any:
         def watched(work: dist.Work, *args: Any, **keywords: Any) -> Any:
             if args or keywords:  # with a timeout it cannot wait for ever
+                self.uses_timeouts = True
                 return wait(work, *args, **keywords)
             thread = threading.get_ident()
             self.waiting[thread] = self._message_of.get(work)
@@ -74,7 +80,7 @@ class Pulse:
         self._main = threading.get_ident()
         self._messages, self._met = _Messages(), False
         self._counts: tuple[int, int] | None = None
-        self._groups = 0
+        self._groups = self._output = 0
         self._collectives: tuple[list[Event], dict[str, int]] | None = None
         threading.Thread(target=self._beat, name="hpcai-pulse", daemon=True).start()
 
@@ -86,6 +92,19 @@ class Pulse:
             # The main thread may be changing what we read, or the disk may be full: the next beat will do.
             with suppress(OSError, RuntimeError, KeyError):
                 write_json(self._record.rank_file(self._rank, "pulse.json"), {"beat": beat, **self._take()})
+
+    def _may_go_on(self, waiting: dict[int, Event | None]) -> bool:
+        """Whether anything but another rank could end this rank's wait, or act in its place."""
+        others = [
+            t for t in threading.enumerate() if t.ident != self._main and t.ident and t.ident not in waiting
+        ]
+        alarm_is_set = signal.getitimer(signal.ITIMER_REAL)[0] > 0
+        has_timeout = self._messages.uses_timeouts or has_short_timeout()
+        return (
+            alarm_is_set
+            or has_timeout
+            or not all(tracebacks.never_communicates(t.ident or 0) for t in others)
+        )
 
     def _take(self) -> Event:
         messages, returned = self._messages, self.returned
@@ -104,9 +123,12 @@ class Pulse:
             emit("first_collective")  # after a slow start, this tells which rank the others waited for
         if (counts, waits) != (collective_counts(), messages.finished):  # it moved while we looked
             pending, called, waiting = [], {}, {}
-        written = [self._record.rank_file(self._rank, suffix).stat().st_size for suffix in ("jsonl", "log")]
+        events, output = (self._record.rank_file(self._rank, end).stat().st_size for end in ("jsonl", "log"))
+        # What a waiting rank prints comes from another thread or program, and is no progress.
+        self._output = self._output if self._main in waiting or place["inside"] or pending else output
         return {
-            "progress": [counts[1], waits, returned, *written],
+            "progress": [counts[1], waits, returned, events, self._output],
+            "may_go_on": not returned and self._may_go_on(waiting),
             "returned": returned,
             "still": self._collectives is not None,
             "blocked": self._main in waiting,

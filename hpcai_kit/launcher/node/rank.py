@@ -1,7 +1,5 @@
 """The life of a rank: take on the kernel's surroundings, join the group, call the function, report."""
 
-import atexit
-import ctypes
 import errno
 import faulthandler
 import os
@@ -11,20 +9,21 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from contextlib import suppress
 from functools import cache
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy.random
 import torch
 
-from hpcai_kit.errors import KitError
-from hpcai_kit.launcher import hardware, shipping
-from hpcai_kit.launcher.node import old_gloo, rendezvous, tracebacks
+from hpcai_kit.errors import EndsRun, KitError
+from hpcai_kit.launcher import hardware, settings, shipping
+from hpcai_kit.launcher.node import old_gloo, rendezvous, shutdown, tracebacks
 from hpcai_kit.launcher.node.failures import DISK_FULL_EXIT
 from hpcai_kit.launcher.node.processes import Order
 from hpcai_kit.launcher.node.pulse import Pulse
@@ -33,7 +32,7 @@ from hpcai_kit.measure.torch_private import import_what_training_will
 from hpcai_kit.records import Event, RunRecord, emit, journal
 from hpcai_kit.records.files import open_private, write_json, write_whole
 
-_LIBC = ctypes.CDLL(None)
+_WAIT_AFTER_FAILURE = 30.0  # seconds
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -49,7 +48,7 @@ def _become_fresh(record: RunRecord, order: Order) -> None:
     """Shed what a fork inherits from the server, and send all output, C's too, to the rank's log."""
     for number in (signal.SIGTERM, signal.SIGALRM):
         signal.signal(number, signal.SIG_DFL)
-    atexit._clear()
+    shutdown.forget_the_servers_handlers()
     os.environ.clear()
     os.environ.update(order.env)
     tempfile.tempdir = None
@@ -83,13 +82,7 @@ def _restore(around: shipping.Surroundings) -> None:
     tracebacks.remember_cells(around.sources)
     # Workers that are spawned, not forked, get a cell's Dataset class the way that we did.
     ForkingPickler.reducer_override = lambda _, obj: shipping.reduce_from_cell(obj)  # type: ignore[method-assign]
-    if around.torch_settings:
-        dtype, precision, deterministic = around.torch_settings
-        torch.set_default_dtype(getattr(torch, dtype))
-        if precision != "highest":
-            torch.set_float32_matmul_precision(precision)
-        if deterministic:
-            torch.use_deterministic_algorithms(True)
+    settings.restore(around.settings)
 
 
 @cache
@@ -175,6 +168,8 @@ def _failure(raised: BaseException, record: RunRecord) -> Event:
     error = tracebacks.unwrapped(raised)
     text = "".join(traceback.format_exception_only(error)).strip()
     cause = "exception"
+    if isinstance(error, EndsRun):
+        return {"how": "raised", "time": time.time(), "cause": error.cause, "report": str(error)}
     if isinstance(error, SystemExit):
         cause = "exit"
     elif isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:
@@ -191,8 +186,27 @@ def _failure(raised: BaseException, record: RunRecord) -> Event:
     }
 
 
+def _leave_as_forked_child(error: BaseException | None) -> NoReturn:
+    """A child that the function forked has come back here. It is not the rank, and reports nothing."""
+    code = error.code if isinstance(error, SystemExit) else int(error is not None)
+    if error is not None and not isinstance(error, SystemExit):
+        traceback.print_exception(error)
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+    os._exit(code or 0 if isinstance(code, int | None) else 1)
+
+
+def _report(record: RunRecord, rank: int, ending: Event, result: shipping.Chunks | None = None) -> None:
+    try:
+        if result is not None:
+            write_whole(record.rank_file(rank, "pkl"), result)
+        write_json(record.rank_file(rank, "end.json"), ending)
+    except OSError as error:
+        os._exit(DISK_FULL_EXIT if error.errno in _DISK_FULL else 1)
+
+
 def main(order: Order) -> None:
-    record, rank = RunRecord(Path(order.folder)), order.rank
+    record, rank, pid = RunRecord(Path(order.folder)), order.rank, os.getpid()
     ending: Event
     result = None
     keep_alive: list[Any] = []
@@ -209,28 +223,34 @@ def main(order: Order) -> None:
             rendezvous.join(record.info, rank, device)
             function, args = shipping.unpack_call(file)
         value = function(*args)
+        if os.getpid() != pid:
+            _leave_as_forked_child(None)
+        shutdown.join_threads()
         flush_meters()
         if device.type == "cuda":
             torch.cuda.synchronize()  # so that a failed kernel is this rank's error
         result = shipping.pack_result(value, rank)
-        atexit._run_exitfuncs()
+        if sampler := telemetry.current():
+            sampler.stop()
+        shutdown.finish_writing()
         ending, pulse.returned = {"how": "returned", "time": time.time()}, True
     except BaseException as error:  # whatever it is, it goes into the report
-        ending = _failure(error, record)
+        if os.getpid() != pid:
+            _leave_as_forked_child(error)
+        ending, result = _failure(error, record), None
+        # A save may be under way on another thread. But that thread may also wait for ever.
+        impatient = threading.Timer(_WAIT_AFTER_FAILURE, _report, (record, rank, ending))
+        impatient.daemon = True
+        impatient.start()
         with suppress(OSError, RuntimeError):  # the disk or the GPU may be what failed
             flush_meters(wait=False)
-    if sampler := telemetry.current():
-        sampler.stop()
-    try:
-        with suppress(ValueError):  # the function has closed them
-            sys.stdout.flush()
-            sys.stderr.flush()
-        _LIBC.fflush(None)
-        if result is not None:
-            write_whole(record.rank_file(rank, "pkl"), result)
-        write_json(record.rank_file(rank, "end.json"), ending)
-    except OSError as error:
-        os._exit(DISK_FULL_EXIT if error.errno in _DISK_FULL else 1)
+        if sampler := telemetry.current():
+            sampler.stop()
+        with suppress(OSError, RuntimeError):
+            shutdown.join_threads()
+            shutdown.finish_writing()
+        impatient.cancel()
+    _report(record, rank, ending, result)
     # Stay until the supervisor ends us. Leaving would close our connections, and the other ranks would fail
     # with an error about that, where we want to see them waiting.
     server = os.getppid()

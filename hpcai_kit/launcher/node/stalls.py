@@ -68,7 +68,8 @@ def prove_deadlock(pulses: Pulses) -> tuple[str, int | None] | None:
     if mismatch := _mismatch(pulses):
         return mismatch, None
     returned = {rank for rank, pulse in pulses.items() if pulse["returned"]}
-    needs = {rank: _waits_for(rank, pulses) for rank in pulses.keys() - returned}
+    # A rank with another thread may yet act, and one with a timeout may yet stop waiting.
+    needs = {r: _waits_for(r, pulses) for r in pulses.keys() - returned if not pulses[r].get("may_go_on")}
     for rank, options in sorted(needs.items()):
         if gone := sorted(returned & set().union(*options)):
             return f"{spell_ranks(gone)} returned while rank {rank} was still waiting", gone[0]

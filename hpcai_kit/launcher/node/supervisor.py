@@ -54,6 +54,7 @@ class Supervisor(ABC):
     def __init__(self, record: RunRecord, *, judges: bool) -> None:
         self.record, self.judges, self.began = record, judges, time.monotonic()
         self.deadline = time.time() + (record.info.time_limit or math.inf)
+        self.job_ends = math.inf  # when the scheduler will take the nodes back
         # Is offered the outcome, and says whether the job has been requeued in its place.
         self.try_again: Callable[[Outcome], bool] = lambda _: False
         self._endings, self._stalls = failures.Endings(record), StallWatch(record)
@@ -62,8 +63,8 @@ class Supervisor(ABC):
     def _start(self, env: dict[str, str]) -> None: ...
 
     def start(self, env: dict[str, str]) -> Self:
-        if self.deadline < math.inf:
-            env = {"HPCAI_DEADLINE": str(self.deadline), **env}  # so that a loop can save just before it
+        if (deadline := min(self.deadline, self.job_ends)) < math.inf:
+            env = {"HPCAI_DEADLINE": str(deadline), **env}  # so that a loop can save just before it
         try:
             if self.record.outcome is None:
                 self._start(env)

@@ -15,6 +15,14 @@ _LAUNCHER = str(Path(__file__).parents[1])
 _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[2]), "<frozen", "<string>")
 _C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
 _MOST_CHARACTERS = 20_000
+_HELPERS = (
+    "/hpcai_kit/",
+    "/multiprocessing/",
+    "/torch/utils/data/",
+    "/torch/_inductor/",
+    "/tqdm/",
+    "/tensorboard/",
+)
 _labels: dict[str, str] = {}
 
 
@@ -67,6 +75,13 @@ def locate(thread: int) -> Event:
         "inside": calls[-1] if calls else "",
         "backward": any(name == "backward" and "/torch/" in file for file, _, name in stack),
     }
+
+
+def never_communicates(thread: int) -> bool:
+    """Whether a thread is a known helper, such as a DataLoader's, or a pool's that has no task."""
+    files = [file for file, _, _ in _stack_of(thread) if not file.endswith(("/threading.py", "/queue.py"))]
+    is_idle = len(files) == 1 and files[0].endswith("concurrent/futures/thread.py")
+    return is_idle or (bool(files) and any(helper in files[-1] for helper in _HELPERS))
 
 
 def crash_site(stacks: str, cells: dict[str, tuple[str, list[str]]]) -> str:

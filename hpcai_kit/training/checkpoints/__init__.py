@@ -1,1 +1,1 @@
-"""Saving and resuming. Read in this order: resuming, save_timer, checkpoint_folder, state."""
+"""Saving and resuming. Read in this order: resuming, save_timer, checkpoint_folder, state, weights_file."""

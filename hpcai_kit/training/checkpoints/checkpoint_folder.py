@@ -4,22 +4,25 @@ A checkpoint is written under one name and then renamed, and renamed again befor
 happens all at once, so a folder named `step-…` is always complete.
 """
 
+import errno
 import fcntl
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, get_origin
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.errors import DiskFull, UsageError
 from hpcai_kit.records import to_json
 from hpcai_kit.records.files import read_json
 
-FORMAT = 1
-MANIFEST, UNFINISHED = "checkpoint.json", ".unfinished"
+FORMAT = 2
+MANIFEST, EXTRA_STATE, UNFINISHED = "checkpoint.json", "extra_state.pt", ".unfinished"
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Manifest:
     scaler: dict[str, Any]
     loss: list[float | None]  # of every step so far
     files: dict[str, int]  # their sizes, to notice a copy that was cut short
+    # Since format 2: the fingerprint of the "data", and the weights that the run was told to "load".
+    origin: dict[str, Any]
 
 
 def finished(folder: Path) -> list[Path]:
@@ -50,8 +55,11 @@ def read_manifest(checkpoint: Path) -> Manifest:
     stored = read_json(checkpoint / MANIFEST) if (checkpoint / MANIFEST).is_file() else None
     if not isinstance(stored, dict) or "format" not in stored:
         raise damaged(f"it has no readable {MANIFEST}, or hk.train did not write it")
-    if stored["format"] != FORMAT:
-        raise UsageError(f"{checkpoint} has format {stored['format']}, and this hpcai-kit reads {FORMAT}.")
+    if stored["format"] not in (1, FORMAT):
+        raise UsageError(
+            f"{checkpoint} has format {stored['format']}, and this hpcai-kit reads up to {FORMAT}."
+        )
+    stored.setdefault("origin", {})
     for field in fields(Manifest):
         if not isinstance(stored.get(field.name), get_origin(field.type) or field.type):  # type: ignore[arg-type]
             raise damaged(f"{MANIFEST} has no proper {field.name}")
@@ -61,7 +69,40 @@ def read_manifest(checkpoint: Path) -> Manifest:
     for name, size in manifest.files.items():
         if not (checkpoint / name).is_file() or (checkpoint / name).stat().st_size != size:
             raise damaged(f"{name} is missing, or not of its full size")
+    _require_own(checkpoint)
     return manifest
+
+
+def _require_own(checkpoint: Path) -> None:
+    """A checkpoint holds pickles, and loading a pickle runs code."""
+    if os.environ.get("HPCAI_TRUST_CHECKPOINTS") == "1":
+        return
+    if any(path.stat().st_uid != os.getuid() for path in (checkpoint, *checkpoint.iterdir())):
+        raise UsageError(
+            f"{checkpoint} belongs to another user, and loading it could run their code. Ask them for a file "
+            "from hk.export, which is safe to load. If you trust them, set HPCAI_TRUST_CHECKPOINTS=1."
+        )
+
+
+@contextmanager
+def reporting_a_full_disk(folder: Path) -> Iterator[None]:
+    """torch reports a full disk as "unexpected pos". So after any error, see whether there is room."""
+    try:
+        yield
+    except Exception as error:
+        if getattr(error, "errno", None) not in _FULL and _has_room(folder):
+            raise
+        raise DiskFull(f"The disk or quota that holds {folder} is full, so the save failed.") from None
+
+
+def _has_room(folder: Path) -> bool:
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(os.urandom(2**20))
+            os.fsync(file.fileno())
+    except OSError as error:
+        return error.errno not in _FULL
+    return True
 
 
 def begin(folder: Path) -> None:

@@ -14,12 +14,14 @@ from hpcai_kit.training.trainer import Trainer
 
 @dataclass(frozen=True)
 class Saving:
-    """Where, and how often. The last step is always saved, and so is one just before a time limit."""
+    """Where, and how often. A step just before a time limit is always saved."""
 
     folder: Path | None  # None: in the run's own folder
     every_steps: int | None = None
     every_seconds: float = math.inf
     keep: int = 2
+    at_end: bool = True
+    load: str | None = None  # identifies the weights that a new run starts from
 
 
 class SaveTimer:
@@ -38,7 +40,8 @@ class SaveTimer:
         self._asked_at = time.time()
         self._steps_to_next_look -= 1
         by_clock = self._steps_to_next_look == 0 and self._look()
-        return by_clock or done == self.trainer.workload.steps or bool(every and done % every == 0)
+        at_end = self.saving.at_end and done == self.trainer.workload.steps
+        return by_clock or at_end or bool(every and done % every == 0)
 
     def saved(self) -> None:
         self._saved_at = time.time()

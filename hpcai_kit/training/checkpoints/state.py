@@ -1,8 +1,6 @@
 """A model's weights as one plain state dict, which needs neither the kit nor any number of ranks."""
 
-import pickle
 import re
-import secrets
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,14 +17,23 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from hpcai_kit.errors import UsageError
 from hpcai_kit.training.checkpoints import checkpoint_folder
+from hpcai_kit.training.checkpoints.weights_file import Weights, is_extra_state, read_file
 
-Weights = dict[str, Tensor]
 _WRAPPERS = re.compile(r"^(?:module\.)+|(?<![^.])_orig_mod\.")  # what DDP and torch.compile add to names
 
 
 def whole(tensor: Tensor) -> Tensor:
     """A copy on the CPU. For a shard this is a collective: every rank must call it."""
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().to("cpu", copy=True)
+
+
+def without_extra_state(weights: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in weights.items() if not is_extra_state(name)}
+
+
+def extra_state(weights: Mapping[str, Any]) -> Weights:
+    """What modules' `get_extra_state` gave. It may be any object, and may change its shape."""
+    return {name: value for name, value in weights.items() if is_extra_state(name)}
 
 
 def gather_weights(model: nn.Module, *, keep: bool = True) -> Weights:
@@ -41,14 +48,14 @@ def gather_weights(model: nn.Module, *, keep: bool = True) -> Weights:
             dist.broadcast(copy, holders[0])
         if keep:
             weights[name] = copy.cpu()
-    return weights
+    return weights | extra_state(ours) if keep else {}
 
 
 def _held_by_each_rank(model: nn.Module) -> list[Weights]:
     """Shapes and types, without data. A rank may hold only some names: its tables, or its pipeline stage."""
     ours = {
         name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        for name, tensor in model.state_dict().items()
+        for name, tensor in without_extra_state(model.state_dict()).items()
     }
     if not dist.is_initialized():
         return [ours]
@@ -64,8 +71,8 @@ def _all_held(model: nn.Module) -> Weights:
 def require_same_model(model: nn.Module, weights: Mapping[str, Any]) -> None:
     """Every rank calls this."""
     ours, theirs = (
-        {(name, getattr(value, "shape", None)) for name, value in side.items()}
-        for side in (_all_held(model), weights)
+        {(name, value.shape) for name, value in side.items()}
+        for side in (_all_held(model), without_extra_state(weights))
     )
     if differing := sorted({name for name, _ in ours ^ theirs}):
         raise UsageError(f"The saved weights are another model's. These differ: {', '.join(differing[:5])}.")
@@ -74,10 +81,12 @@ def require_same_model(model: nn.Module, weights: Mapping[str, Any]) -> None:
 def load_weights(model: nn.Module, weights: Weights) -> None:
     """Into a plain or a sharded model. Every rank calls this."""
     ours = model.state_dict()
-    if not weights.keys() >= ours.keys():
+    if not weights.keys() >= without_extra_state(ours).keys():
         weights = {_WRAPPERS.sub("", name): tensor for name, tensor in weights.items()}
     require_same_model(model, weights)
-    model.load_state_dict({name: _like(tensor, weights[name]) for name, tensor in ours.items()})
+    extra = {name: weights.get(name, own) for name, own in extra_state(ours).items()}
+    tensors = {name: _like(tensor, weights[name]) for name, tensor in without_extra_state(ours).items()}
+    model.load_state_dict(tensors | extra)
 
 
 def _like(model_tensor: Tensor, stored: Tensor) -> Tensor:
@@ -85,17 +94,6 @@ def _like(model_tensor: Tensor, stored: Tensor) -> Tensor:
         return stored
     stored = stored.to(model_tensor.device, copy=True)
     return distribute_tensor(stored, model_tensor.device_mesh, model_tensor.placements)
-
-
-def write_weights(weights: Weights, path: Path) -> None:
-    """The file is replaced in one move, so a kill during a save leaves the last good one."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
-        with draft.open("wb") as file:
-            torch.save(weights, file)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def locate(path: Path) -> Path:
@@ -113,39 +111,28 @@ def locate(path: Path) -> Path:
 
 def read_weights(path: Path) -> Weights:
     """In this process alone, from a file or a folder of checkpoints."""
-    if path.is_dir():
-        path = locate(path)
-        weights = {
-            name: torch.empty_like(t, device="cpu") for name, t in stored_tensors(path)["model"].items()
-        }
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")  # that one process is loading
-            try:
-                state_dict_loader.load({"model": weights}, checkpoint_id=path, no_dist=True)
-            except CheckpointException as error:
-                raise UsageError(f"The checkpoint {path} is damaged: {first_failure(error)}") from None
-        return weights
-    try:
-        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except FileNotFoundError:
-        raise UsageError(f"There is no file {path} to load.") from None
-    except (OSError, RuntimeError, pickle.UnpicklingError):
-        stored = None
-    if not is_state_dict(stored):
-        raise UsageError(f"{path} is not a whole state dict, as torch.save(model.state_dict(), ...) writes.")
-    return dict(stored)
+    if not path.is_dir():
+        return read_file(path)
+    path = locate(path)
+    weights = {name: torch.empty_like(t, device="cpu") for name, t in stored_tensors(path)["model"].items()}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is")  # that one process is loading
+        try:
+            state_dict_loader.load({"model": weights}, checkpoint_id=path, no_dist=True)
+        except CheckpointException as error:
+            raise UsageError(f"The checkpoint {path} is damaged: {first_failure(error)}") from None
+    return weights | stored_extra_state(path)
 
 
 def saved_shapes(path: Path) -> list[torch.Size]:
     """The shapes of the weights in a file or a folder of checkpoints, without reading their data."""
     weights = stored_tensors(locate(path))["model"] if path.is_dir() else read_weights(path)
-    return [tensor.shape for tensor in weights.values()]
+    return [tensor.shape for tensor in without_extra_state(weights).values()]
 
 
-def is_state_dict(value: Any) -> bool:
-    return isinstance(value, Mapping) and all(
-        isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in value.items()
-    )
+def stored_extra_state(checkpoint: Path) -> Weights:
+    file = checkpoint / checkpoint_folder.EXTRA_STATE
+    return torch.load(file, "cpu", weights_only=False) if file.exists() else {}
 
 
 def stored_tensors(checkpoint: Path) -> dict[str, dict[str, Tensor]]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from hpcai_kit.measure.torch_private import SkipsStepsOnDevice
+from hpcai_kit.measure.torch_private import SkipsStepsOnDevice, skips_steps_on_device
 from hpcai_kit.training.recipe import Recipe
 from hpcai_kit.training.splitting.layers import seeing_some_tokens
 
@@ -19,39 +19,37 @@ _BUCKET_BYTES = 25 * 2**20  # as DDP's
 class SplitGradients(SkipsStepsOnDevice):
     """Works on each rank's own numbers, because torch's tools want all tensors on one mesh.
 
-    It also stands in for the optimizer before a GradScaler, which uses only `param_groups` and `step`.
+    So it also serves a model that FSDP has sharded only in part, or that has complex weights: then there is
+    no `mesh`. It takes the optimizer's place before a GradScaler, which uses only `param_groups` and `step`.
     """
 
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, recipe: Recipe, mesh: DeviceMesh
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, recipe: Recipe, mesh: DeviceMesh | None
     ) -> None:
         self.model, self.optimizer, self.recipe, self.mesh = model, optimizer, recipe, mesh
         self.ends: dist.ProcessGroup | None = None  # the first and the last stage, if this is one of them
-        if recipe.pp > 1:
+        if mesh is not None and recipe.pp > 1:
             pairs = mesh.mesh[[0, -1]].flatten(1).T.tolist()
             group, _ = dist.new_subgroups_by_enumeration(pairs)
             self.ends = cast(dist.ProcessGroup, group) if hasattr(model, "embed") else None
 
     @torch.no_grad()
-    def finish(self, loss: Tensor, scaler: torch.GradScaler) -> Tensor:
-        """Leave in `.grad` this rank's part of one process's gradient. Gives the last stage's `loss`."""
-        recipe = self.recipe
+    def finish(self, scaler: torch.GradScaler) -> None:
+        """Leave in `.grad` this rank's part of one process's gradient."""
+        recipe, mesh = self.recipe, self.mesh
         if self.ends is not None:
             _add_up([self.model.get_parameter("embed.weight")], self.ends)
-        if recipe.sequence_parallel:
-            _add_up(seeing_some_tokens(self.model), self.mesh.get_group("tp"))
+        if mesh is not None and recipe.sequence_parallel:
+            _add_up(seeing_some_tokens(self.model), mesh.get_group("tp"))
         # DDP cannot wrap DTensors and leave them so. This is its all-reduce, without the overlap.
-        if not recipe.sharded and (copies := self.mesh["replicate"].size()) > 1:
-            _add_up(list(self.model.parameters()), self.mesh.get_group("replicate"), divisor=copies)
+        if mesh is not None and not recipe.sharded and (copies := mesh["replicate"].size()) > 1:
+            _add_up(list(self.model.parameters()), mesh.get_group("replicate"), divisor=copies)
         if recipe.clip is not None or scaler.is_enabled():
             self._unscale_and_clip(scaler)
-        if recipe.pp > 1:
-            dist.all_reduce(loss, group=self.mesh.get_group("pp"))
-        return loss
 
     def _unscale_and_clip(self, scaler: torch.GradScaler) -> None:
-        scale = scaler.scale(torch.ones((), device=self.mesh.device_type))
         parameters = [p for p in self.model.parameters() if p.grad is not None]
+        scale = scaler.scale(torch.ones((), device=parameters[0].device))
         squares = [(_local(p.grad).norm() / scale) ** 2 / self._copies(p) for p in parameters]
         total = torch.stack(squares).sum()
         dist.all_reduce(total)
@@ -81,13 +79,29 @@ class SplitGradients(SkipsStepsOnDevice):
         return [{"params": [parameter for parameter, _ in pairs]}]
 
     def step(self) -> None:
-        vars(self.optimizer).update(self.loss_scaling())
+        scaling = self.loss_scaling()
+        if skips_steps_on_device(self.optimizer):
+            vars(self.optimizer).update(scaling)
+        elif scaling["found_inf"] is not None and scaling["found_inf"].item():
+            return
         self.optimizer.step()
+
+
+@torch.no_grad()
+def average_gradients(parameters: list[nn.Parameter]) -> None:
+    """Over all ranks, as DDP does. A parameter that no rank has used is left without a gradient."""
+    for parameter in parameters:
+        used = parameter.grad is not None
+        gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        flat = torch.cat([gradient.flatten(), gradient.new_full((1,), float(used))]) / dist.get_world_size()
+        dist.all_reduce(flat)
+        if used or flat[-1].item():
+            parameter.grad = gradient.copy_(flat[:-1].view(gradient.shape))
 
 
 def _local(tensor: Any) -> Tensor:
     local: Tensor = tensor.to_local() if isinstance(tensor, DTensor) else tensor
-    return local
+    return torch.view_as_real(local) if local.is_complex() else local
 
 
 def _add_up(parameters: list[nn.Parameter], group: dist.ProcessGroup, divisor: int = 1) -> None:

@@ -16,7 +16,7 @@ from hpcai_kit.training.recipe import Recipe
 from hpcai_kit.workloads import Batch
 from hpcai_kit.workloads.gpt import GPT, VOCABULARY
 
-Loss = Callable[[Any, Batch], Tensor]
+Loss = Callable[[Any, Batch], Any]
 
 
 class Stage(nn.Module):
@@ -85,23 +85,19 @@ class Pipeline:
         self._rows = 0  # of each micro-batch
         self._loss_of: Callable[[Tensor, Tensor], Tensor] | None = None
 
-    def backward(self, loss: Loss, batch: Batch, scale: Callable[[Tensor], Tensor]) -> Tensor:
-        """As `scale(loss(model, batch)).backward()`. Gives the loss on the last stage, and zero elsewhere."""
+    def backward(self, loss: Loss, batch: Batch, scale: Callable[[Any, int], Tensor]) -> None:
+        """As `scale(loss(model, micro_batch), its samples).backward()`, for each micro-batch."""
         stage, (tokens, targets) = self.stage, batch
         micro = split(list(range(len(tokens))), self.count)
         if self._run is None or len(micro[0]) > self._rows:
             self._rows = len(micro[0])
             self._run = self._schedule(tokens[: self._rows])
-        total = torch.zeros((), device=stage.device)
 
         def loss_of(logits: Tensor, number: Tensor) -> Tensor:
             rows = micro[int(number)]
             samples = slice(rows[0], rows[-1] + 1)
             # The model has already run, so the workload's loss gets one that only hands over the result.
-            mean = loss(lambda _: logits[: len(rows)], (tokens[samples], targets[samples]))
-            part = mean.float() * (len(rows) / len(tokens))
-            total.add_(part.detach())
-            return scale(part)
+            return scale(loss(lambda _: logits[: len(rows)], (tokens[samples], targets[samples])), len(rows))
 
         # torch wants micro-batches of one shape. A short one repeats a sample, which its loss leaves out.
         padded = [row for rows in micro for row in rows + rows[-1:] * (self._rows - len(rows))]
@@ -115,7 +111,6 @@ class Pipeline:
             raise
         finally:
             self._loss_of = None
-        return total
 
     def _schedule(self, tokens: Tensor) -> Callable[..., Any]:
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe

@@ -1,5 +1,7 @@
 """The ways to share training between devices. To add one, give it a line in `STRATEGIES`."""
 
+import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,6 +17,8 @@ from hpcai_kit.training.precision import DTYPES
 from hpcai_kit.training.strategies import data_parallel, optimizers, tables
 from hpcai_kit.training.strategies.parts import Parts
 
+_ROUNDED = re.compile(r"^Linear$|^Conv(Transpose)?\d[dD]$|^MultiheadAttention$|(Layer|RMS|Group)Norm$")
+
 
 @dataclass(frozen=True)
 class Strategy:
@@ -22,7 +26,7 @@ class Strategy:
 
     label: str
     distribute: Callable[[Parts], nn.Module]
-    optimizer: optimizers.Make = optimizers.fused
+    optimizer: optimizers.Make = optimizers.fastest
     clip: optimizers.Clip = optimizers.unscale_and_clip
     sharded: bool = False  # a rank holds only a part of each parameter
     works_with: tuple[str, ...] = ()  # of "tp", "pp", "mpi4py" and "dry_run"
@@ -33,8 +37,11 @@ def replicate(parts: Parts) -> nn.Module:
     """DDP cannot wrap a split model. There, `SplitGradients` does the averaging."""
     if parts.mesh is not None:
         return parts.on_device()
-    # Each `.grad` is a view of the bucket that is all-reduced, which saves a copy of the gradients.
-    return DistributedDataParallel(parts.on_device(), gradient_as_bucket_view=True)
+    return DistributedDataParallel(
+        parts.on_device(),
+        gradient_as_bucket_view=True,  # each `.grad` is a view of its bucket, which saves a copy
+        find_unused_parameters=not parts.uses_all_parameters,
+    )
 
 
 def shard(parts: Parts) -> nn.Module:
@@ -48,12 +55,41 @@ def shard(parts: Parts) -> nn.Module:
         shape = (ranks // recipe.shard_ranks, recipe.shard_ranks)
         mesh = init_device_mesh(parts.device.type, shape, mesh_dim_names=("replicate", "shard"))
     # Gather weights in 16 bits, which halves the traffic; sum gradients in 32, which keeps them exact.
-    low = MixedPrecisionPolicy(param_dtype=DTYPES[recipe.precision], reduce_dtype=torch.float32)
+    # A block's inputs stay as they are: autocast rounds only what goes into a matrix product.
+    low = MixedPrecisionPolicy(
+        DTYPES[recipe.precision], reduce_dtype=torch.float32, cast_forward_inputs=False
+    )
+    whole = _kept_whole(parts.root, parts.device)
     for block in parts.blocks:
-        full = recipe.precision == "fp32" or batch_norms(block)  # batch norm wants 32-bit weights
-        fully_shard(block, mesh=mesh, mp_policy=MixedPrecisionPolicy() if full else low)
-    fully_shard(parts.root, mesh=mesh)  # what is left, in 32 bits: a policy would round the batch's targets
+        policy = low if recipe.precision != "fp32" and _may_round_weights(block) else MixedPrecisionPolicy()
+        fully_shard(block, mesh=mesh, mp_policy=policy, ignored_params=whole)
+    fully_shard(parts.root, mesh=mesh, ignored_params=whole)  # what is left, in 32 bits
     return parts.caller
+
+
+def _may_round_weights(block: nn.Module) -> bool:
+    """Autocast rounds the weights of a matrix product anyway, and a norm's scale tolerates it.
+
+    Batch norm needs 32 bits, and so may any parameter of the user's own, such as a learned frequency.
+    """
+    owners = [type(m) for m in block.modules() if next(m.parameters(recurse=False), None) is not None]
+    known = all(any(_ROUNDED.search(base.__name__) for base in owner.__mro__) for owner in owners)
+    return known and not batch_norms(block) and all(p.dtype == torch.float32 for p in block.parameters())
+
+
+def _kept_whole(model: nn.Module, device: torch.device) -> set[nn.Parameter]:
+    """FSDP takes contiguous tensors of one real dtype, and no scalars. Every rank keeps the others whole."""
+    sizes: Counter[torch.dtype] = Counter()
+    for parameter in model.parameters():
+        sizes[parameter.dtype] += parameter.numel() * parameter.is_floating_point()
+    usual, whole = sizes.most_common(1)[0][0], set()
+    for parameter in model.parameters():
+        if parameter.ndim == 0 or parameter.dtype != usual or not parameter.is_floating_point():
+            parameter.data = parameter.data.to(device)
+            whole.add(parameter)
+        elif not parameter.is_contiguous():
+            parameter.data = parameter.data.contiguous()
+    return whole
 
 
 _USUAL = ("tp", "pp", "dry_run")
@@ -65,7 +101,13 @@ STRATEGIES = {
     "zero1": Strategy("ZeRO-1", replicate, optimizers.zero1, works_with=("pp", "dry_run"), zero_stage=1),
     "fsdp": Strategy("FSDP", shard, sharded=True, works_with=_USUAL, zero_stage=3),
     "hsdp": Strategy("HSDP", shard, sharded=True, works_with=_USUAL),
-    "tables": Strategy("placed tables", tables.distribute, optimizers.sparse, tables.unscale_and_clip),
+    "tables": Strategy(
+        "placed tables",
+        tables.distribute,
+        optimizers.sparse,
+        tables.unscale_and_clip,
+        works_with=("dry_run",),
+    ),
 }
 
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from hpcai_kit.training.strategies.parts import Parts
 from hpcai_kit.workloads.definition import Batch, map_tensors
 
 STAND_IN = "threads play the GPUs of nn.DataParallel"
-Loss = Callable[[nn.Module, Batch], Tensor]
+Loss = Callable[[nn.Module, Batch], Any]  # gives a mean, or a mean and its weight
 Gradients = tuple[Tensor | None, ...]
 
 
@@ -35,9 +35,20 @@ def count_samples(batch: Batch) -> int:
     return lengths[0]
 
 
-def summed(loss: Loss, model: nn.Module, part: Batch) -> Tensor:  # (1,)
+def summed(loss: Loss, model: nn.Module, part: Batch) -> Tensor:  # (1, 1), or (1, 2) with the weight
     """Parts may differ in size, so replicas return sums: a mean of their means would be wrong."""
-    return (loss(model, part).float() * count_samples(part)).reshape(1)
+    if isinstance(result := loss(model, part), Tensor):
+        return (result.float() * count_samples(part)).reshape(1, 1)
+    mean, weight = result
+    return torch.stack([torch.where(weight > 0, mean.float().reshape(()), 0) * weight, weight])[None]
+
+
+def mean_of(sums: Tensor, batch: Batch) -> Any:
+    """What the loss would have given for the whole batch."""
+    total, *weights = sums.sum(0)
+    if not weights:
+        return total / count_samples(batch)
+    return total / weights[0].detach().clamp(min=1e-30), weights[0].detach()
 
 
 class OnGpus(nn.Module):
@@ -45,7 +56,7 @@ class OnGpus(nn.Module):
         super().__init__()
         self.parallel = nn.DataParallel(caller, gpus)
 
-    def forward(self, loss: Loss, batch: Batch) -> Tensor:
+    def forward(self, loss: Loss, batch: Batch) -> Any:
         # DataParallel's threads inherit that autocast is on, but not its dtype: they would use fp16.
         autocast = partial(
             torch.autocast, "cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled()
@@ -55,8 +66,7 @@ class OnGpus(nn.Module):
             with autocast():
                 return summed(loss, model, part)
 
-        sums: Tensor = self.parallel(on_replica, batch)
-        return sums.sum() / count_samples(batch)
+        return mean_of(self.parallel(on_replica, batch), batch)
 
 
 class OnThreads(nn.Module):
@@ -75,24 +85,23 @@ class OnThreads(nn.Module):
             devices - 1, initializer=torch.set_num_threads, initargs=(torch.get_num_threads(),)
         )
 
-    def forward(self, loss: Loss, batch: Batch) -> Tensor:
+    def forward(self, loss: Loss, batch: Batch) -> Any:
         devices = 1 + len(self.replicas)
         autocast = partial(
             torch.autocast, "cpu", torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
         )
 
         weights = self.caller.state_dict()
+        list(self.pool.map(lambda replica: replica.load_state_dict(weights), self.replicas))  # at every step
 
         def apply(replica: nn.Module, index: int) -> Tensor:
-            if index > 0:
-                replica.load_state_dict(weights)  # replicate, at every step
             part = map_tensors(lambda tensor: tensor.tensor_split(devices)[index].clone(), batch)  # scatter
             with autocast():
                 total: Tensor = replica(partial(summed, loss), part)
             return total
 
         gradients: list[Future[Gradients]] = []
-        link = _AddReplicasGradients.apply(gradients, *trainable(self.caller))  # type: ignore[no-untyped-call, unused-ignore]
+        link = _AddReplicasGradients.apply(gradients, self.caller, torch.zeros((), requires_grad=True))  # type: ignore[no-untyped-call, unused-ignore]
         running = [self.pool.submit(apply, replica, i) for i, replica in enumerate(self.replicas, 1)]
         first = apply(self.caller, 0)
         others = [future.result() for future in running]
@@ -100,28 +109,33 @@ class OnThreads(nn.Module):
 
         def start_backward(gradient: Tensor) -> None:  # autograd has a thread per GPU, but none per core
             for replica in self.replicas:
-                inputs = others.pop(0), trainable(replica), gradient
-                gradients.append(self.pool.submit(torch.autograd.grad, *inputs, allow_unused=True))
+                gradients.append(self.pool.submit(_gradients_of, replica, others.pop(0), gradient))
 
         total.register_hook(start_backward)
-        return total.sum() / count_samples(batch)
+        return mean_of(total, batch)
 
 
-def trainable(module: nn.Module) -> list[nn.Parameter]:
-    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+def _gradients_of(replica: nn.Module, output: Tensor, gradient: Tensor) -> Gradients:
+    output.backward(gradient)  # type: ignore[no-untyped-call, unused-ignore]
+    found = tuple(parameter.grad for parameter in replica.parameters())
+    replica.zero_grad()
+    return found
 
 
 class _AddReplicasGradients(torch.autograd.Function):
     """Made first in the forward pass, so it runs last in the backward pass, and waits for the threads."""
 
     @staticmethod
-    def forward(ctx: Any, gradients: list[Future[Gradients]], *parameters: Tensor) -> Tensor:
-        ctx.gradients = gradients
+    def forward(ctx: Any, gradients: list[Future[Gradients]], caller: nn.Module, _: Tensor) -> Tensor:
+        ctx.gradients, ctx.caller = gradients, caller
         return torch.zeros(1)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> Gradients:
-        by_replica = [future.result() for future in ctx.gradients]
-        ctx.gradients.clear()
-        by_parameter = ([g for g in each if g is not None] for each in zip(*by_replica, strict=True))
-        return None, *(reduce(torch.add, each) if each else None for each in by_parameter)
+        while ctx.gradients:
+            for parameter, gradient in zip(
+                ctx.caller.parameters(), ctx.gradients.pop(0).result(), strict=True
+            ):
+                if gradient is not None:
+                    parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
+        return None, None, None

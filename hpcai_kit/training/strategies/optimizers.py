@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
-from hpcai_kit.measure.torch_private import SkipsStepsOnDevice
+from hpcai_kit.measure.torch_private import SkipsStepsOnDevice, TakesMixedDtypes
 from hpcai_kit.training.strategies.lazy_adamw import LazyAdamW, listed_values
 
 Parameters = list[nn.Parameter]
@@ -44,32 +44,45 @@ def unscale_and_clip(
         nn.utils.clip_grad_norm_(model.parameters(), most)
 
 
-def fused(parameters: Parameters, name: str, lr: float, mesh: DeviceMesh | None) -> Optimizer:
-    """One kernel updates all parameters, makes no temporaries, and can skip a step without asking."""
+def can_fuse(parameters: Parameters) -> bool:
+    """The fused kernels take no complex numbers, and walk through memory without looking at strides."""
+    return all(parameter.is_floating_point() and parameter.is_contiguous() for parameter in parameters)
+
+
+def fastest(parameters: Parameters, name: str, lr: float, mesh: DeviceMesh | None) -> Optimizer:
+    """If fused, one kernel updates all parameters, makes no temporaries, and can skip a step by itself."""
     by_mesh: dict[DeviceMesh | None, Parameters] = {}  # one kernel cannot take tensors of two
     for parameter in parameters:
         by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
     groups = [{"params": group} for group in by_mesh.values()]
     if name == "sgd" and any(by_mesh):
         return UnfusedSGD(groups, lr=lr, foreach=True)
-    optimizer: Optimizer = _KINDS[name](groups, lr=lr, fused=True)
+    optimizer: Optimizer = _KINDS[name](groups, lr=lr, fused=can_fuse(parameters) or None)
     return optimizer
+
+
+def sparse(parameters: Parameters, name: str, lr: float, mesh: DeviceMesh | None) -> Optimizer:
+    """For placed tables. Their gradients are sparse, except under AdamW, which always moves every row."""
+    if name == "adamw":
+        return fastest(parameters, name, lr, mesh)
+    return (LazyAdamW if name == "lazy_adamw" else UnfusedSGD)(parameters, lr=lr)
 
 
 def zero1(parameters: Parameters, name: str, lr: float, mesh: DeviceMesh | None) -> Optimizer:
     """Each rank keeps the state of some parameters, updates those, and sends them to the others."""
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    class Zero1(SkipsStepsOnDevice, ZeroRedundancyOptimizer):
+    class Zero1(TakesMixedDtypes, ZeroRedundancyOptimizer):
+        pass
+
+    class FusedZero1(SkipsStepsOnDevice, Zero1):
         def tell_inner_optimizer(self, *_: Any) -> None:
             vars(self.optim).update(self.loss_scaling())
 
     group = None if mesh is None else mesh.get_group("replicate")
-    optimizer = Zero1(parameters, _KINDS[name], group, lr=lr, fused=True)
-    optimizer.register_step_pre_hook(Zero1.tell_inner_optimizer)
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    if not can_fuse(parameters):
+        return Zero1(trained, _KINDS[name], group, lr=lr)
+    optimizer = FusedZero1(trained, _KINDS[name], group, lr=lr, fused=True)
+    optimizer.register_step_pre_hook(FusedZero1.tell_inner_optimizer)
     return optimizer
-
-
-def sparse(parameters: Parameters, name: str, lr: float, mesh: DeviceMesh | None) -> Optimizer:
-    """No fused optimizer takes a sparse gradient."""
-    return (LazyAdamW if name == "adamw" else UnfusedSGD)(parameters, lr=lr)

@@ -22,6 +22,7 @@ class Parts:
     device: torch.device
     devices: int  # that this process drives: more than one only under "dp"
     mesh: DeviceMesh | None  # only where tp or pp has split the model
+    uses_all_parameters: bool  # known to, in every step
 
     def on_device(self) -> nn.Module:
         return self.caller if self.device.type == "cpu" else self.caller.to(self.device)

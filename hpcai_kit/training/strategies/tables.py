@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from hpcai_kit.errors import UsageError
+from hpcai_kit.measure.torch_private import is_fake
 from hpcai_kit.training.strategies.lazy_adamw import listed_values, row_totals
 from hpcai_kit.training.strategies.parts import Parts
 from hpcai_kit.workloads.dlrm import Embeddings
@@ -60,7 +61,7 @@ class _Exchange(torch.autograd.Function):
 class PlacedEmbeddings(nn.Module):
     """`Embeddings`, of which this rank keeps its own tables, under their old names. Every rank calls it."""
 
-    def __init__(self, whole: Embeddings) -> None:
+    def __init__(self, whole: Embeddings, sparse: bool = True) -> None:
         super().__init__()
         weights = [table.get_parameter("weight") for table in whole.tables]
         self.width = weights[0].shape[1]
@@ -68,7 +69,7 @@ class PlacedEmbeddings(nn.Module):
         self.tables = nn.ModuleDict()
         for t in self.held[dist.get_rank()]:  # sparse: a gradient lists the rows read, and no zeros
             self.tables[str(t)] = nn.Embedding.from_pretrained(
-                weights[t].detach(), freeze=not weights[t].requires_grad, sparse=True
+                weights[t].detach(), freeze=not weights[t].requires_grad, sparse=sparse
             )
         by_owner = torch.tensor([table for tables in self.held for table in tables])
         self.by_owner: Tensor
@@ -108,10 +109,11 @@ def _batch_of_each_rank(batch: int, device: torch.device) -> list[int]:
     """Ranks' shares may differ, and an all-to-all must be told how much to expect."""
     if (ranks := dist.get_world_size()) == 1:
         return [batch]
-    return exchange(torch.full((ranks,), batch, device=device), [1] * ranks, [1] * ranks).tolist()
+    batches = exchange(torch.full((ranks,), batch, device=device), [1] * ranks, [1] * ranks)
+    return [batch] * ranks if is_fake(batches) else batches.tolist()  # a dry run's tensors have no values
 
 
-def place_tables(root: nn.Module, device: torch.device) -> DistributedDataParallel:
+def place_tables(root: nn.Module, device: torch.device, sparse: bool = True) -> nn.Module:
     """Change `root` in place: its tables go to their ranks, and DDP looks after the rest.
 
     The other ranks' tables are dropped before anything goes to the device.
@@ -121,14 +123,17 @@ def place_tables(root: nn.Module, device: torch.device) -> DistributedDataParall
         raise UsageError('"tables" places a DLRM\'s embedding tables, and this model has none. Use "ddp".')
     for name in whole:  # DDP averages the parameters that it finds now, so it must not find these
         root.set_submodule(name, nn.Identity())
-    parallel = DistributedDataParallel(root.to(device), gradient_as_bucket_view=True)
+    parallel = root
+    if not any(map(is_fake, root.parameters())):  # a dry run adds DDP by arithmetic
+        parallel = DistributedDataParallel(root.to(device), gradient_as_bucket_view=True)
     for name, embeddings in whole.items():
-        root.set_submodule(name, PlacedEmbeddings(embeddings).to(device))
+        placed = PlacedEmbeddings(embeddings, sparse)
+        root.set_submodule(name, placed if device.type == "cpu" else placed.to(device))
     return parallel
 
 
 def distribute(parts: Parts) -> nn.Module:
-    return place_tables(parts.caller, parts.device)
+    return place_tables(parts.caller, parts.device, sparse=parts.recipe.optimizer != "adamw")
 
 
 @torch.no_grad()

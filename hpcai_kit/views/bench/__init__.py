@@ -33,6 +33,8 @@ def destination(out: str | os.PathLike[str], kind: str = "bench") -> tuple[Path,
         names = (f"{stamp}-{number}" if number > 1 else stamp for number in count(1))
         stem = next(path / name for name in names if not os.path.exists(path / f"{name}.json"))
     files = Path(f"{stem}.json"), Path(f"{stem}.html")
+    if kind == "bench" and (taken := next((file for file in files if file.is_file()), None)):
+        raise UsageError(f"{taken} exists, and is kept. Choose another name, or give a folder.")
     nearest = next(folder for folder in stem.absolute().parents if os.path.exists(folder))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK) or any(file.is_dir() for file in files):
         raise UsageError(f"Cannot write a report to {out}: name a folder or a .json file that you may write.")

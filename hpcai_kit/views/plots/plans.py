@@ -67,7 +67,7 @@ def plot_plan(layouts: Any, top: int = 6) -> Figure:
     _stack(memory.barh, rows, np.array([found.memory for found in estimates]) / 2**30, look.KIND_COLOURS)
     for row, (label, found) in enumerate(shown):
         time.text(found.step_s / scale, row, f" {number(found.step_s / scale)}", va="center")
-        room, peak = found.cluster.device.memory_bytes / 2**30, found.peak_bytes / 2**30
+        room, peak = found.cluster.device.usable_bytes / 2**30, found.peak_bytes / 2**30
         memory.vlines(room, row - 0.5, row + 0.5, color=look.INK, ls="--", lw=1)
         said = f" {number(peak)}{'' if found.fits else ', too much'}"
         memory.text(max(room, peak), row, said, va="center", color=look.INK if found.fits else look.RED)

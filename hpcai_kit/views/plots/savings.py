@@ -124,7 +124,14 @@ def _draw_memory(axes: Axes, rungs: Sequence[Summary]) -> None:
             axes.barh(row, reach, _BAR, facecolor="#FBEBE0", edgecolor=look.RED, linestyle="--")
             _say(axes, "out of memory", 0, row, color=look.RED, weight="bold")
         elif rung.peak_bytes is None:
-            _say(axes, "not measured", 0, row, color=look.MUTED, style="italic")
+            _say(
+                axes,
+                "could not run" if rung.failure else "not measured",
+                0,
+                row,
+                color=look.MUTED,
+                style="italic",
+            )
         else:
             left = 0.0
             for kind in KINDS:
@@ -149,7 +156,7 @@ def _draw_time(axes: Axes, rungs: Sequence[Summary]) -> None:
         if rung.step_s is None:
             _say(
                 axes,
-                "did not run" if rung.out_of_memory else "not timed",
+                "did not run" if rung.out_of_memory or rung.failure else "not timed",
                 0,
                 row,
                 color=look.MUTED,

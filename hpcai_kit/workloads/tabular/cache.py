@@ -18,6 +18,7 @@ from hpcai_kit.workloads.tabular.convert import Source, convert
 from hpcai_kit.workloads.tabular.rows import FORMAT, Table, read_table
 
 QUIET_SECONDS = 3.0  # a conversion that ends sooner shows no progress
+_METHOD = 2  # raise it when the same file would be converted to other values
 
 
 def root() -> Path:
@@ -27,7 +28,7 @@ def root() -> Path:
 
 
 def opened(source: Source) -> Table:
-    key = hashlib.sha256(json.dumps(source.identity).encode()).hexdigest()[:16]
+    key = hashlib.sha256(json.dumps([source.identity, _METHOD]).encode()).hexdigest()[:16]
     folder = root() / f"{re.sub(r'[^A-Za-z0-9]+', '-', source.name)[:40].strip('-')}-v{FORMAT}-{key}"
     try:
         table = read_table(folder) or _converted(source, folder)

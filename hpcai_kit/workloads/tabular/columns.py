@@ -34,6 +34,7 @@ _COMPARISON = re.compile(rf"(.+?)\s*({'|'.join(_COMPARISONS)})\s*(.+)")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")  # 1,234.5
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")  # a thousand and more, or one and a bit?
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d*|[1-9]\d{0,2}([.\s]\d{3})+),\d+([eE][-+]?\d+)?")
+_POINTED = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+")  # 25.000: thousands, where decimals follow a comma
 _BUCKETS = 32
 
 
@@ -100,9 +101,9 @@ def _parse(texts: Texts, comma: str = "") -> tuple[NDArray[np.float64], NDArray[
     """Numbers, with NaN where there is none, and which texts are neither a number nor a missing one."""
     plain: Any = texts
     if comma == "decimal":
-        plain = [
-            re.sub(r"[.\s]", "", t).replace(",", ".") if _DECIMAL_COMMA.fullmatch(t) else t for t in texts
-        ]
+        european = (_DECIMAL_COMMA.fullmatch(t) or _POINTED.fullmatch(t) for t in texts)
+        pairs = zip(texts, european, strict=True)
+        plain = [re.sub(r"[.\s]", "", t).replace(",", ".") if is_european else t for t, is_european in pairs]
     elif comma == "thousands":
         plain = [t.replace(",", "") if _GROUPED.fullmatch(t) else t for t in texts]
     numbers = np.array(pd.to_numeric(plain, errors="coerce"), dtype=np.float64)
@@ -110,6 +111,11 @@ def _parse(texts: Texts, comma: str = "") -> tuple[NDArray[np.float64], NDArray[
     numbers[bad] = np.nan
     bad[bad] = [text.casefold() not in _MISSING for text in texts[bad]]
     return numbers, bad
+
+
+def _has_decimal_commas(column: Texts) -> bool:
+    with_comma = [text.strip() for text in column if "," in text]
+    return not all(map(_EITHER.fullmatch, with_comma)) and all(map(_DECIMAL_COMMA.fullmatch, with_comma))
 
 
 class Layout:
@@ -122,6 +128,8 @@ class Layout:
         self.label = label_column(names, choices.label) or 0
         compared = choices.label is not None and _find(names, choices.label) is None
         self.comparison = _COMPARISON.fullmatch(choices.label or "") if compared else None
+        others = [column for column in range(len(names)) if column not in self._columns(choices.ignore)]
+        self.has_decimal_commas = any(map(_has_decimal_commas, (fields[:1000, column] for column in others)))
         self.label_comma = self._comma(self.label, _distinct(fields[:, self.label])[1])
         self.numbers: dict[int, str] = {}  # column -> what a comma means in it
         self.categories: dict[int, bool] = {}  # column -> whether it holds whole numbers
@@ -189,6 +197,17 @@ class Layout:
             )
         if clear and all(_DECIMAL_COMMA.fullmatch(text) for text in clear):
             return "decimal"
+        with_point = [text for text in texts if "." in text]
+        if not clear and with_point and all(_POINTED.fullmatch(text) for text in with_point):
+            if any(text.count(".") > 1 for text in with_point):
+                return "decimal"
+            # Beside 900, the number 1.200 is not what a writer of three decimals would give.
+            has_whole = any(re.fullmatch(r"[-+]?[1-9]\d{0,2}", text) for text in texts)
+            if self.has_decimal_commas or (has_whole and any(text.endswith("0") for text in with_point)):
+                raise UsageError(
+                    f"In {self.path}, {self.names[column]!r} holds {with_point[0]}: does the point mark "
+                    "thousands? Save the numbers with no grouping, or name the column in categories."
+                )
         return "thousands" if clear and all(_GROUPED.fullmatch(text) for text in clear) else ""
 
     def chunk(self, fields: Texts, lines: list[int], done: float) -> Chunk:
@@ -209,7 +228,7 @@ class Layout:
         for column, comma in self.numbers.items():
             codes, texts = _distinct(fields[:, column])
             values, bad = _parse(texts, comma)
-            complain(column, bad[codes], "not a number. Mend it, or name the column in categories or ignore")
+            complain(column, bad[codes], "not a number. Fix it, or name the column in categories or ignore")
             numbers[self.names[column]] = values[codes[kept]]
         for column, whole_numbers in self.categories.items():
             codes, texts = _distinct(fields[:, column])

@@ -1,4 +1,4 @@
-"""From chunks of rows to a table on disk, in one pass. Memory depends on the columns, never on the rows."""
+"""From chunks of rows to a table on disk, in two passes. Memory depends on the columns, never on the rows."""
 
 import hashlib
 import json
@@ -65,36 +65,21 @@ class Vocabulary:
         return np.asarray(rows[codes])
 
 
-class Spread:
-    """A column's mean and deviation so far."""
+class Logarithms:
+    """Counts have long tails, so take logarithms; of the magnitude, because a count may be negative."""
 
-    def __init__(self) -> None:
-        self.origin: float | None = None
-        self.count, self.total, self.squares = 0, 0.0, 0.0
+    origin: float | None = None
 
     def stored(self, numbers: NDArray[np.float64]) -> NDArray[np.float64]:
-        """Counts have long tails, so take logarithms; of the magnitude, because a count may be negative."""
         values = np.sign(numbers) * np.log1p(np.abs(numbers))
-        present = ~np.isnan(values)
-        if self.origin is None and present.any():
-            self.origin = float(values[present][0])  # 32 bits then keep small changes of a large number
+        if self.origin is None and (present := values[~np.isnan(values)]).size:
+            self.origin = float(present[0])  # 32 bits then keep small changes of a large number
         shifted: NDArray[np.float64] = values - (self.origin or 0)
-        self.count += int(present.sum())
-        self.total += float(shifted[present].sum())
-        self.squares += float(np.square(shifted[present]).sum())
         return shifted
-
-    @property
-    def mean(self) -> float:
-        return self.total / max(1, self.count)
-
-    @property
-    def deviation(self) -> float:
-        return float(np.sqrt(max(0, self.squares / max(1, self.count) - self.mean**2))) or 1.0
 
 
 def convert(source: Source, folder: Path, progress: Callable[[int, float], None]) -> None:
-    spreads: dict[str, Spread] = {}
+    spreads: dict[str, Logarithms] = {}
     vocabularies: dict[str, Vocabulary] = {}
     count = positives = unlabelled = 0
     digest = hashlib.sha256()
@@ -102,7 +87,7 @@ def convert(source: Source, folder: Path, progress: Callable[[int, float], None]
         for chunk in source.chunks():
             rows = np.empty(len(chunk.labels), row_type(len(chunk.numbers), len(chunk.categories)))
             for column, (name, numbers) in enumerate(chunk.numbers.items()):
-                rows["dense"][:, column] = spreads.setdefault(name, Spread()).stored(numbers)
+                rows["dense"][:, column] = spreads.setdefault(name, Logarithms()).stored(numbers)
             for column, (name, keys) in enumerate(chunk.categories.items()):
                 rows["categories"][:, column] = vocabularies.setdefault(name, Vocabulary()).rows_of(keys)
             rows["label"] = chunk.labels
@@ -120,6 +105,7 @@ def convert(source: Source, folder: Path, progress: Callable[[int, float], None]
     held_out = min(count // 5, MOST_HELD_OUT)
     count_yes = partial(_count_yes, folder / ROWS_FILE, rows.dtype)
     every, notes = _split(source.name, count, held_out, positives, count_yes)
+    means, deviations = _training_statistics(folder / ROWS_FILE, rows.dtype, count, held_out, every)
     if chunk.guessed:
         notes.append(f"Numbers: {', '.join(spreads)}. Categories: {', '.join(vocabularies)}.")
     notes += chunk.notes
@@ -136,8 +122,8 @@ def convert(source: Source, folder: Path, progress: Callable[[int, float], None]
         held_out=held_out,
         held_out_every=every,
         dense_names=list(spreads),
-        means=[spread.mean for spread in spreads.values()],
-        deviations=[spread.deviation for spread in spreads.values()],
+        means=means,
+        deviations=deviations,
         category_names=list(vocabularies),
         cardinalities=[len(vocabulary.keys) for vocabulary in vocabularies.values()],
         notes=notes,
@@ -163,6 +149,29 @@ def _split(
         f"{name} has {positives:,} rows labelled yes and {count - positives:,} labelled no: "
         "too few of one kind to have both in the training and in the held-out rows."
     )
+
+
+def _training_statistics(
+    file: Path, kind: np.dtype[np.void], count: int, held_out: int, every: int | None
+) -> tuple[list[float], list[float]]:
+    """Each number's mean and standard deviation. The held-out rows must have no part in them."""
+    sums = np.zeros((3, *kind["dense"].shape))
+    for start in range(0, count, 10_000):
+        values = np.fromfile(file, kind, 10_000, offset=start * kind.itemsize)["dense"].astype(np.float64)
+        places = start + np.arange(len(values))
+        held = (
+            (places % every == every - 1) & (places < every * held_out)
+            if every
+            else places >= count - held_out
+        )
+        sums += [
+            (~np.isnan(values[~held])).sum(0),
+            np.nansum(values[~held], 0),
+            np.nansum(values[~held] ** 2, 0),
+        ]
+    means, squares = sums[1:] / np.maximum(1, sums[0])
+    deviations = np.sqrt(np.maximum(0, squares - means**2))
+    return means.tolist(), np.where(deviations > 1e-7 * np.abs(means), deviations, 1).tolist()
 
 
 def _count_yes(file: Path, kind: np.dtype[np.void], places: range) -> int:

@@ -68,7 +68,7 @@ def test_budget(examine):
 def test_the_ladder_on_paper_counts_as_the_lesson_does():
     rungs = ladder_on_paper(parameters=1000, activations=8000, ranks=4)
     assert sum(rungs["one device"].values()) == 16 * 1000 + 8000
-    assert sum(rungs["DDP"].values()) == 20 * 1000 + 2000
+    assert sum(rungs["DDP"].values()) == 16 * 1000 + 2000
     assert sum(rungs["FSDP"][kind] for kind in ("parameters", "gradients", "optimizer")) == 4 * 1000
 
 
