@@ -1,6 +1,7 @@
 """hk.workload_for: the size of a built-in model is chosen here, from the devices that its ranks will get."""
 
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 import torch
@@ -69,12 +70,13 @@ def sized(name: str, where: Placement, on_cpu: OnCpu, *, ranks: int, amp: bool, 
 
 def for_training(name: str, where: Placement, saved: list[torch.Size] | None, **options: Any) -> Workload:
     """The same model on any number of ranks. With `saved` weights of these shapes, the size that has them."""
-    for size in ("tiny", "small", *_GPU_SIZES) if saved and name in BUILT_IN else ():
-        if size in BUILT_IN[name].sizes:
-            workload = workloads.workload(name, size, **options)
-            with torch.device("meta"):
-                if sorted(t.shape for t in workload.model().state_dict().values()) == sorted(saved or ()):
-                    return workload
+    sizes = BUILT_IN[name].sizes if saved and name in BUILT_IN else {}
+    other_data = [{"data": "flights:shuffled"}] if name == "dlrm" and not options.get("data") else []
+    for data, size in product([{}, *other_data], (size for size in sizes if size != "7b")):
+        workload = workloads.workload(name, size, **options | data)
+        with torch.device("meta"):
+            if sorted(t.shape for t in workload.model().state_dict().values()) == sorted(saved or ()):
+                return workload
     return sized(name, where, "tiny", ranks=1, amp=True, **options)
 
 

@@ -26,7 +26,5 @@ def as_script(variables: Mapping[str, str]) -> str:
         if function := re.fullmatch(r"BASH_FUNC_([\w.:-]+)(%%|\(\))", name):
             lines.append(f"eval {shlex.quote(f'{function[1]} {value}')} && export -f {function[1]}")
         elif name.isidentifier() and name.isascii() and not is_secret(name, value):
-            lines.append(
-                f"export {name}={shlex.quote(value)} 2>/dev/null"
-            )  # some, such as UID, are read-only
+            lines.append(f"export {name}={shlex.quote(value)} 2>/dev/null")  # UID and others are read-only
     return "\n".join(lines) + "\n"

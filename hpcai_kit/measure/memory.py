@@ -189,9 +189,7 @@ class MemoryWatch:
             return
         if phase == "forward" and packet in flop_registry and inputs:
             flops = flop_registry[packet](*args, **kwargs, out_val=result)
-            is_causal = torch_private.argument(
-                operator, "is_causal", args, kwargs
-            )  # half the scores are dropped
+            is_causal = torch_private.argument(operator, "is_causal", args, kwargs)  # a mask drops half
             self.forward_flops[inputs[0].dtype] += flops // 2 if is_causal else flops
 
         # Backward runs without gradient mode, except while a checkpoint recomputes its activations.

@@ -25,6 +25,7 @@ from hpcai_kit.measure.collectives import Collectives, Tap
 from hpcai_kit.measure.memory import MemoryWatch
 from hpcai_kit.measure.phases import Gap, Hooks, Phases
 from hpcai_kit.measure.step import Step
+from hpcai_kit.measure.trace import profiling
 
 # Every step keeps its totals. Following each collective costs time and space, so only a sample of the steps
 # keeps a timeline: the first ones, then one in 13 (a prime, so as not to fall in with a loop's own period).
@@ -148,14 +149,9 @@ class Meter:
         instruments = (
             self._instruments(step, tracing, watching, probing, guarding) if unusual else nullcontext()
         )
+        hooks = self._hooks.feeding(phases, self._see_input)
         try:
-            with (
-                instruments,
-                collectives,
-                phases,
-                self._hooks.feeding(phases, self._see_input),
-                self._late_watch,
-            ):
+            with instruments, collectives, phases, hooks, self._late_watch:
                 yield
         finally:
             self._step = None
@@ -172,11 +168,8 @@ class Meter:
         if self._watch is not None:
             self._largest_input = max(self._largest_input, size)
         elif self._may_watch and self._step and size > _LARGER * self._largest_input > 0:
-            self._largest_input, self._step.timed, self._step.collectives.may_hold_tensors = (
-                size,
-                False,
-                False,
-            )
+            self._largest_input = size
+            self._step.timed = self._step.collectives.may_hold_tensors = False
             self._late_watch.enter_context(self._watching(self._step, probing=False, guarding=False))
 
     def log_loss(self, loss: float | torch.Tensor, weight: float | None = None) -> None:
@@ -268,7 +261,7 @@ class Meter:
             if self.budget is not None and self._clock.on_cuda:
                 stack.enter_context(cuda_memory.limited(self._clock.device, self.budget))
             if tracing:
-                stack.enter_context(self._tracing())
+                self.trace_path = stack.enter_context(profiling(self._trace, self._id))
             if watching:
                 stack.enter_context(self._watching(step, probing=probing, guarding=guarding))
             yield
@@ -312,20 +305,6 @@ class Meter:
             report(flops_per_sample=self._flops_per_sample or counted or None, peak_flops=peak)
         elif watch.ledger.highest > self._highest and (guarding or self._highest):
             report()
-
-    @contextmanager
-    def _tracing(self) -> Iterator[None]:
-        if isinstance(self._trace, bool):
-            path = (records.run_folder() or Path.cwd()) / f"trace-{self._id}-rank{self._rank}.json"
-        else:
-            path = Path(self._trace).expanduser()
-            if dist.is_initialized() and dist.get_world_size() > 1:
-                path = path.with_stem(f"{path.stem}-rank{self._rank}")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with torch.profiler.profile(record_shapes=True) as profiler:
-            yield
-        profiler.export_chrome_trace(str(path))
-        self.trace_path = path
 
     def __del__(self) -> None:
         if getattr(self, "_waiting", None):

@@ -1,6 +1,7 @@
 """Divides one step into data, forward, backward, communication, optimizer and other."""
 
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -152,8 +153,9 @@ class Gap:
     def __init__(self, model: nn.Module | None, clock: Clock) -> None:
         self.start: Moment | None = None
         self._clock, self._hook = clock, list[Any]()
-        # A wrapper, the model inside it, and its main parts. torch warns of a global hook if it is compiled.
-        names = {} if model is None or hasattr(model, "_orig_mod") else dict(model.named_modules())
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+        # A wrapper, the model inside it, and its main parts.
+        names = {} if model is None else dict(model.named_modules())
         self._outer = weakref.WeakSet(module for name, module in names.items() if name.count(".") < 2)
 
     def open(self, start: Moment) -> None:

@@ -154,7 +154,7 @@ def _advice(model: Model, cluster: Cluster, global_batch: int, fixed: Mapping[st
             f"Nothing fits {model.name} on {cluster}. The leanest layout ({layout}) needs "
             f"{least / 2**30:,.1f} GiB a GPU, and {room / 2**30:,.1f} can be used."
         )
-        yield f"It would fit GPUs with {math.ceil(least / 2**30):,} GiB."
+        yield f"It would fit GPUs with {math.ceil(least * cluster.device.memory_bytes / room / 2**30):,} GiB."
     if (pins := _pins(fixed)) and _leanest(model, cluster, global_batch, {})[0] <= room:
         yield f"It would fit with {', '.join(pins)} left to the search."
     nodes = sorted({*range(1, 17), *(factor * 2**power for factor in (2, 3) for power in range(17))})

@@ -97,7 +97,7 @@ def summing_in_fp32(products: bool = True) -> Iterator[None]:
 
 
 def _with_weights_like_input(op: Any) -> Callable[..., Any]:
-    """FSDP gives a norm 16-bit weights. CUDA's autocast accepts an fp32 input with them; the CPU's does not."""
+    """FSDP gives a norm 16-bit weights. Only CUDA's autocast accepts an fp32 input with them."""
 
     def kernel(_: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if x.dtype == torch.float32:

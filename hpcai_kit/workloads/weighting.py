@@ -8,9 +8,11 @@ import math
 import random
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from statistics import fmean, variance
 from typing import Any
 
 import torch
@@ -52,20 +54,26 @@ class TargetCounter:
             intercept(library, name, note)
         return library
 
-    def count(self, loss: Callable[[], Tensor]) -> tuple[Tensor, Tensor | None]:
-        """The loss, and its number of targets. That is None if it has no cross-entropy."""
+    @contextmanager
+    def watching(self) -> Iterator[list[dict[str, Any]]]:
+        """Gives a list that gains the arguments of each call on this thread."""
         calls = _this_thread.calls = list[dict[str, Any]]()
         try:
-            mean = loss()
+            yield calls
         finally:
             _this_thread.calls = None
+        self.saw_a_mean |= any(call["reduction"] == _MEAN for call in calls)
+
+    def count(self, loss: Callable[[], Tensor]) -> tuple[Tensor, Tensor | None]:
+        """The loss, and its number of targets. That is None if it has no cross-entropy."""
+        with self.watching() as calls:
+            mean = loss()
         total = None
         for call in calls:
             counted = call["target"] != call["ignore_index"]
             if call["weight"] is not None:  # of each class
                 counted = call["weight"][call["target"] * counted].float() * counted
             total = counted.sum() if total is None else total + counted.sum()
-            self.saw_a_mean |= call["reduction"] == _MEAN
         return mean, total
 
 
@@ -120,12 +128,11 @@ def find_weighting(
 
 
 def _differ(first: tuple[float, ...], second: tuple[float, ...]) -> bool:
-    """Whether two sets of draws are further apart than rounding and their own ranges can explain."""
-    if not all(map(math.isfinite, second)):
+    """Whether two sets of draws are further apart than rounding and eight standard errors can explain."""
+    if not all(map(math.isfinite, first + second)):
         return all(map(math.isfinite, first))
-    gap = max(min(first) - max(second), min(second) - max(first))
-    noise = max(first) - min(first) + max(second) - min(second)
-    return gap > noise + _TOLERANCE * max(map(abs, first + second)) + 1e-9
+    error = math.sqrt((variance(first) + variance(second)) / len(first)) if len(first) > 1 else 0
+    return abs(fmean(first) - fmean(second)) > 8 * error + _TOLERANCE * max(map(abs, first + second)) + 1e-9
 
 
 def ignoring_gradients(loss: Tensor) -> Tensor:

@@ -50,7 +50,8 @@ def on_stand_in_gpus():
 def slow_on_rank_1(model, batch):
     began = time.time()
     time.sleep(0.03 * dist.get_rank())
-    emit("batch", began=began, size=len(batch[0]))
+    if torch.is_grad_enabled():  # not while the loss is being tried out
+        emit("batch", began=began, size=len(batch[0]))
     return model(batch[0]).square().mean()
 
 

@@ -151,8 +151,8 @@ def test_what_would_fit_does():
     plan = search(model, node, 16)
     with pytest.raises(UsageError, match="Nothing fits") as refusal:
         _ = plan.best
-    assert "It would fit on 16 of these GPUs." in str(refusal.value)
-    assert search(model, planner.cluster(node, 16), 16).ranked
+    assert "It would fit on 24 of these GPUs." in str(refusal.value)
+    assert search(model, planner.cluster(node, 24), 16).ranked
     gib = int(plan.advice[1].split()[-2])
     for size, fits in ((gib, True), (gib - 1, False)):
         roomy = replace(node, device=replace(node.device, memory_bytes=size * GIB))

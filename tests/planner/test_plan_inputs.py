@@ -64,18 +64,19 @@ def test_configs(saved):
     assert read(LLAMA | {"model_type": "gemma"}).tied_embeddings
     assert read(LLAMA | {"tie_word_embeddings": True}).tied_embeddings
     assert read(LLAMA | {"model_type": "gpt_neox"}) == replace(llama, mlp="gelu")
-    assert read(LLAMA | {"model_type": "new", "hidden_act": "silu"}) == llama
+    assert read({"model_type": "llava", "vision_config": GPT2, "text_config": LLAMA}) == llama
 
 
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
         (LLAMA | {"num_local_experts": 8}, "mixture of experts"),
-        (LLAMA | {"ffn_config": {"moe_num_experts": 16}}, "mixture of experts"),
+        ({"text_config": LLAMA | {"num_experts": 16}}, "mixture of experts"),
+        (LLAMA | {"model_type": "nemotron_h", "hidden_act": "silu"}, "no model of its architecture"),
         (LLAMA | {"hidden_size": None}, "no `hidden_size`"),
         (LLAMA | {"num_hidden_layers": -2}, "`num_hidden_layers` must be"),
         (LLAMA | {"num_key_value_heads": 5}, "cannot share"),
-        (LLAMA | {"model_type": None}, "whether its MLP is gated"),
+        (LLAMA | {"model_type": None}, "`model_type` is missing"),
         ("[1]", "JSON object"),
         ("{", "not valid JSON"),
         pytest.param("[" * 100_000, "not valid JSON", id="deep"),

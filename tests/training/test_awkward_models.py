@@ -125,9 +125,8 @@ def contrastive(model, batch):
         {"loss": lambda model, batch: (model(batch[0] + torch.randn_like(batch[0]) / 9) ** 2).sum()},
         {"loss": contrastive},
         {"loss": awkward.masked_mse, "model": awkward.language_model, "data": awkward.padded_rows()},
-        {"weight": lambda batch: batch[0].abs().sum()},
     ],
-    ids=["sum", "root", "random sum", "contrastive", "masked", "wrong weight"],
+    ids=["sum", "root", "random sum", "contrastive", "masked"],
 )
 def test_a_loss_that_splitting_changes_is_refused_unless_that_is_intended(changes):
     workload = replace(WORKLOADS["UNet"], held_out=None, steps=1, **changes)

@@ -25,6 +25,8 @@ from hpcai_kit.training.checkpoints import checkpoint_folder, state
 from hpcai_kit.training.checkpoints.checkpoint_folder import finished
 from hpcai_kit.training.checkpoints.resuming import Checkpoints
 from hpcai_kit.training.checkpoints.save_timer import Saving
+from hpcai_kit.training.checkpoints.weights_file import write_weights
+from hpcai_kit.training.loss_curve import LossCurve
 from hpcai_kit.training.trainer import Trainer
 
 CPU = torch.device("cpu")
@@ -54,7 +56,7 @@ def killed_in(step, workload):
     calls = []
 
     def loss(model, batch):
-        calls.append(1)
+        calls.extend([1] * torch.is_grad_enabled())  # not while the loss is being tried out
         if len(calls) == step and dist.get_rank() == 0:
             os.kill(os.getpid(), signal.SIGKILL)
         return workload.loss(model, batch)
@@ -127,9 +129,11 @@ def test_optimizer_state_loads_with_gradients_attached_and_names_load_with_prefi
         trained, fresh, other = (Trainer(workload, recipe, CPU, seed) for seed in range(3))
         (folder := tmp_path / strategy).mkdir(exist_ok=True)
         batches = itertools.repeat(workload.batch(3))
-        Checkpoints(trained, folder, Saving(folder, 1), 0).after_step(trained.step(batches, [3]), 3)
+        (curve := LossCurve(trained)).add(trained.step(batches, [3]), 3)
+        Checkpoints(trained, folder, Saving(folder), 0).save(curve)
+        dist.barrier()
         fresh.compute_gradients(batches, [3])
-        Checkpoints(fresh, folder, Saving(folder), 0).resume()
+        Checkpoints(fresh, folder, Saving(folder), 0).resume(finished(folder)[-1])
         fresh.optimizer.zero_grad()
         for trainer in (trained, fresh):
             trainer.step(batches, [3])
@@ -211,9 +215,9 @@ def test_a_kill_while_the_weights_are_written_leaves_the_last_good_file(tmp_path
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))  # the signal comes after 1 MiB of 4
-        state.write_weights({"weight": torch.ones(2**20)}, file)
+        write_weights({"weight": torch.ones(2**20)}, file)
 
-    state.write_weights({"weight": torch.zeros(3)}, tmp_path / "model.pt")
+    write_weights({"weight": torch.zeros(3)}, tmp_path / "model.pt")
     with pytest.raises(hk.RunFailed) as failure:
         hk.launch(killed_half_way, tmp_path / "model.pt", ranks=1, quiet=True)
     assert failure.value.cause == "signal"
@@ -268,7 +272,7 @@ def test_another_models_checkpoint_is_refused(saved):
 @pytest.mark.parametrize(
     ("file", "change", "words"),
     [
-        ("checkpoint.json", lambda data: data.replace(b'"format": 1', b'"format": 2'), "has format 2"),
+        ("checkpoint.json", lambda data: data.replace(b'"format": 2', b'"format": 3'), "has format 3"),
         ("checkpoint.json", lambda data: data[:20], "no readable checkpoint.json"),
         ("checkpoint.json", lambda data: data.replace(b'"ranks": 2', b'"ranks": "2"'), "no proper ranks"),
         ("__1_0.distcp", lambda data: data[:-1], "not of its full size"),

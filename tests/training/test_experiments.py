@@ -178,7 +178,7 @@ def test_a_hugging_face_model_climbs_the_ladder_scales_and_is_predicted(llama):
 
 def test_a_model_without_blocks_is_told_to_name_them(conv_net):
     bare = replace(conv_net, model=lambda: nn.Linear(1, 1))
-    with pytest.raises(hk.RunFailed, match="blocks=lambda"):
+    with pytest.raises(hk.UsageError, match="blocks=lambda"):
         hk.train(bare, R(activation_checkpointing=True), ranks=1, **ON_CPU)
 
 

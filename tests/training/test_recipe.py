@@ -38,7 +38,7 @@ R = hk.Recipe
         (lambda: hk.train("climate", save="no/such/folder/model.pt"), "Cannot write"),
         (lambda: hk.train("climate", load="nothing.pt"), "no file"),
         (lambda: hk.train("climate", load=__file__), "not a whole state dict"),
-        (lambda: hk.ladder(ranks=2, rungs=[R("single"), R("ddp", accumulation=9)]), "at least 18"),
+        (lambda: hk.ladder(ranks=2, rungs=[R("ddp", accumulation=9)]), "at least 18"),
         (lambda: hk.ladder(steps=2), "at least 3"),
         (lambda: hk.ladder(rungs=[]), "rungs="),
         (lambda: hk.scaling(ranks=[1, 4], batch_size=2), "at least 4"),

@@ -21,6 +21,7 @@ from hpcai_kit.training.recipe import Recipe
 from hpcai_kit.training.strategies import STRATEGIES, replicate
 from hpcai_kit.training.trainer import Trainer
 from hpcai_kit.workloads.definition import Workload, map_tensors
+from hpcai_kit.workloads.weighting import TargetCounter
 
 _FIRST_BUCKET, _BUCKET = 2**20, 25 * 2**20  # DDP's defaults, in bytes
 _NOTE = "Traced with the CPU's kernels, uncompiled. A GPU also holds its CUDA context and workspaces."
@@ -35,7 +36,7 @@ def rehearse(workload: Workload, recipe: Recipe, ranks: int) -> Summary:
     finds_unused = not workload.built_in
     acted = replace(recipe, strategy="single" if replicated else recipe.strategy, compile=False)
     try:
-        step, model, gradients = _one_step(workload, acted, ranks, in_buckets)
+        step, model, gradients, weighted = _one_step(workload, acted, ranks, in_buckets)
     except torch_private.needs_data() as error:
         raise UsageError(
             f"A dry run has shapes but no data, and this model or loss looks at its data ({error}). "
@@ -46,8 +47,9 @@ def rehearse(workload: Workload, recipe: Recipe, ranks: int) -> Summary:
         step = step if in_buckets else _holding(step, "gradients", sum(gradients))
     if recipe.strategy == "tables":
         dense = [_bytes(p) for name, p in model.named_parameters() if ".tables." not in name]
-        averaged = {"all_reduce": {"calls": len(_buckets(dense[::-1])), "bytes": sum(dense)}}
-        step = replace(step, collectives=step.collectives | averaged)
+        step = _sending(step, "all_reduce", _buckets(dense[::-1]))
+    if weighted and ranks > 1:  # the loss and its weight
+        step = _sending(step, "all_reduce", [8])
     if strategy.zero_stage == 1:
         step = _as_zero1(step, gradients, ranks)
     budget = recipe.budget_bytes
@@ -73,8 +75,8 @@ def rehearse(workload: Workload, recipe: Recipe, ranks: int) -> Summary:
 
 def _one_step(
     workload: Workload, recipe: Recipe, ranks: int, in_buckets: bool
-) -> tuple[Summary, nn.Module, list[int]]:
-    """Also gives the model, and the bytes of each gradient in the order that they became ready."""
+) -> tuple[Summary, nn.Module, list[int], bool]:
+    """Also gives the model, its gradients' bytes as they became ready, and whether its loss is weighted."""
     first = next(global_batches(len(workload.data), workload.batch_size, seed=0))
     share = pieces(first, 0, ranks // recipe.model_ranks, recipe.accumulation)
     batches = [workload.collate([workload.data[i] for i in piece]) for piece in share]
@@ -92,9 +94,12 @@ def _one_step(
         trainer.optimizer.zero_grad(set_to_none=not in_buckets)
         meter = Meter(trainer.parallel, trainer.optimizer, memory_step=1)
         sizes = [len(piece) for piece in share]
-        with meter.step(samples=sum(sizes)):
+        meter.describe(parameters=trainer.whole_size)
+        counter = TargetCounter()
+        with meter.step(samples=sum(sizes)), counter.watching():
             trainer.step((map_tensors(fake.from_tensor, batch) for batch in batches), sizes)
-    return meter.summary, trainer.model, list(ready.values())
+    weighted = workload.weight is not None or (counter.saw_a_mean and not workload.built_in)
+    return meter.summary, trainer.model, list(ready.values()), weighted
 
 
 def _fake_model(fake: Any, workload: Workload, recipe: Recipe) -> nn.Module:
@@ -147,10 +152,15 @@ def _as_zero1(step: Summary, parameters: list[int], ranks: int) -> Summary:
     for size in sorted(parameters, reverse=True):
         shares[shares.index(min(shares))] += size
     state = step.largest["optimizer"]
-    before = step.collectives.get("broadcast", {"calls": 0, "bytes": 0})
-    sent = {"calls": before["calls"] + len(parameters), "bytes": before["bytes"] + sum(parameters)}
     step = _holding(step, "optimizer", state * max(shares) // sum(shares) - state)
-    return replace(step, collectives=step.collectives | {"broadcast": sent})
+    return _sending(step, "broadcast", parameters)
+
+
+def _sending(step: Summary, op: str, messages: list[int]) -> Summary:
+    """The same step, with more collectives of these sizes."""
+    before = step.collectives.get(op, {"calls": 0, "bytes": 0})
+    sent = {"calls": before["calls"] + len(messages), "bytes": before["bytes"] + sum(messages)}
+    return replace(step, collectives=step.collectives | {op: sent})
 
 
 def _holding(step: Summary, kind: str, more: int) -> Summary:

@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from hpcai_kit.launcher.node import tracebacks
-from hpcai_kit.measure.torch_private import (
+from hpcai_kit.measure.torch_private.flight_recorder import (
     collective_counts,
     group_count,
     has_short_timeout,

@@ -20,16 +20,17 @@ def open_table(
     categories: str | Iterable[str] | None = None,
     ignore: str | Iterable[str] | None = None,
 ) -> Table:
-    """New York's flights; or "generated:ROWS"; or a file, in Criteo's format or a CSV with a `label`."""
+    """New York's flights; "flights:shuffled"; "generated:ROWS"; or a Criteo or CSV file with a `label`."""
     from hpcai_kit.workloads.tabular import cache, columns, delimited, flights, generated
 
     choices = columns.Choices(label, _names(categories), _names(ignore))
-    path = None if data is None else Path(data).expanduser()
+    shuffled = data == flights.SHUFFLED
+    path = None if data is None or shuffled else Path(data).expanduser()
     if path is not None and (rows := generated.rows_asked_for(path)) is None:
         return cache.opened(delimited.source(path, choices))
     if choices != columns.Choices():
         raise UsageError("label, categories and ignore name the columns of a file: give one as the data.")
-    return cache.opened(flights.source() if path is None else generated.source(rows or 0))
+    return cache.opened(flights.source(shuffled) if path is None else generated.source(rows or 0))
 
 
 def _names(given: str | Iterable[str] | None) -> tuple[str, ...]:
