@@ -34,7 +34,7 @@ def train() -> dict[str, bool]:
         seconds = time.perf_counter() - began
     auc = json.loads(printed)["metrics"]["auc"]
     print(f"hpcai train dlrm: AUC {auc:.3f} in {seconds:.1f} s")
-    return {"an AUC of 0.77 within 60 s": auc >= 0.77 and seconds <= 60}
+    return {"an AUC of 0.885 within 60 s": auc >= 0.885 and seconds <= 60}
 
 
 def shape(rate: str) -> None:
@@ -52,7 +52,8 @@ def link() -> dict[str, bool]:
                 shape(rate)
                 for strategy in ("ddp", "tables"):
                     steps = 30 if rate == "off" else 6
-                    run = hk.train(workload, hk.Recipe(strategy), steps=steps, **where, quiet=True)
+                    recipe = hk.Recipe(strategy, optimizer="adamw" if strategy == "ddp" else "lazy_adamw")
+                    run = hk.train(workload, recipe, steps=steps, **where, quiet=True)
                     found.setdefault((rate, strategy), []).append(run.summary)
     finally:
         shape("off")

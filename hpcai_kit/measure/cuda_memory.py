@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hpcai_kit.measure import torch_private
+from hpcai_kit.measure.torch_private.flight_recorder import collective_counts
 
 # The allocator reserves 20 MiB at a time for each stream, and FSDP has five streams.
 _SEGMENT_ENDS = 128 * 2**20
@@ -32,7 +32,7 @@ def await_finished_collectives(seconds: float = 5) -> None:
     DDP replaces its buckets in the second step. Without this wait, that step's peak would include both sets.
     """
     deadline = time.monotonic() + seconds
-    while operator.gt(*torch_private.collective_counts()) and time.monotonic() < deadline:
+    while operator.gt(*collective_counts()) and time.monotonic() < deadline:
         time.sleep(0.01)
     time.sleep(0.01)  # the watchdog counts a collective just before it lets go
 

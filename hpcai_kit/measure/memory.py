@@ -50,7 +50,7 @@ class MemoryWatch:
                 self._count_buckets(wrapper, stack)
             for model in [wrapper.module for wrapper in self.wrappers] or [self.model]:
                 stack.enter_context(
-                    nn.Module.register_forward_pre_hook(model, self._count_batch, with_kwargs=True)
+                    nn.Module.register_forward_pre_hook(model, self.count_batch, with_kwargs=True)
                 )
             for module in self.model.modules():
                 if isinstance(module, nn.DataParallel):
@@ -122,7 +122,7 @@ class MemoryWatch:
         stack.enter_context(nn.Module.register_forward_pre_hook(module, enter))
         stack.enter_context(nn.Module.register_forward_hook(module, leave, always_call=True))
 
-    def _count_batch(self, _: nn.Module, args: Any, kwargs: Any) -> None:
+    def count_batch(self, _: nn.Module, args: Any, kwargs: Any) -> None:
         """A batch made before the step. It may be a view of the whole data set, so count its own elements."""
         for tensor in self._locals((args, kwargs)):
             key = id(tensor.untyped_storage()), int(tensor.storage_offset())

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 import torch.distributed as dist
@@ -171,6 +171,7 @@ class Meter:
             self._largest_input = size
             self._step.timed = self._step.collectives.may_hold_tensors = False
             self._late_watch.enter_context(self._watching(self._step, probing=False, guarding=False))
+            cast(MemoryWatch, self._watch).count_batch(cast(nn.Module, self._model), *inputs)
 
     def log_loss(self, loss: float | torch.Tensor, weight: float | None = None) -> None:
         """Record this rank's mean loss, without waiting for the device. Call it inside the step.

@@ -8,8 +8,7 @@ import math
 import random
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean, variance
@@ -54,20 +53,14 @@ class TargetCounter:
             intercept(library, name, note)
         return library
 
-    @contextmanager
-    def watching(self) -> Iterator[list[dict[str, Any]]]:
-        """Gives a list that gains the arguments of each call on this thread."""
+    def count(self, loss: Callable[[], Tensor]) -> tuple[Tensor, Tensor | None]:
+        """The loss, and its number of targets. That is None if it has no cross-entropy."""
         calls = _this_thread.calls = list[dict[str, Any]]()
         try:
-            yield calls
+            mean = loss()
         finally:
             _this_thread.calls = None
         self.saw_a_mean |= any(call["reduction"] == _MEAN for call in calls)
-
-    def count(self, loss: Callable[[], Tensor]) -> tuple[Tensor, Tensor | None]:
-        """The loss, and its number of targets. That is None if it has no cross-entropy."""
-        with self.watching() as calls:
-            mean = loss()
         total = None
         for call in calls:
             counted = call["target"] != call["ignore_index"]

@@ -302,3 +302,9 @@ def test_a_meter_in_the_kernel_and_a_run_without_one():
 def test_what_all_ranks_lose_excuses_only_so_much_of_one_ranks_slowness(written, compute, causes):
     run = written(2, compute=on([1], compute, 0.083), cpu={"cores_steal_s": 0.2 * 8})
     assert {finding.cause for finding in hk.diagnose(run)} == causes
+
+
+def test_a_busy_machine_does_not_hide_a_straggler(written):
+    busy = QUEUEING | {"cores_busy_s": 8}
+    causes = {f.cause: f.ranks for f in hk.diagnose(written(compute=on([2], 0.283, 0.083), cpu=busy))}
+    assert causes == {"straggler": [2], "cpu_oversubscribed": ALL}

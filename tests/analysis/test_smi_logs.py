@@ -163,3 +163,43 @@ def test_what_cannot_be_read_is_refused_by_name(read, monkeypatch):
     monkeypatch.setattr(smi_log, "MOST_BYTES", 100)
     with pytest.raises(hk.UsageError, match="over 1 GiB"):
         read(CLEAN)
+
+
+@given(st.lists(st.tuples(st.integers(200, 40_000), st.integers(0, 400), st.binary(max_size=40)), max_size=4))
+def test_junk_from_a_shared_file_system_changes_nothing(read, damage):
+    text = log(mixed)
+    for place, lost, junk in damage:
+        text = text[:place] + "\0" * lost + junk.decode("latin-1") + "\0" + text[place + lost :]
+    found = read(text, "latin-1")
+    assert [(f.cause, f.ranks) for f in found] == [finding[:2] for finding in MIXED]
+    assert [f.share for f in found] == pytest.approx([finding[2] for finding in MIXED], abs=0.02)
+
+
+@pytest.mark.parametrize("columns", [USUAL, USUAL[:3]], ids=["with memory", "without"])
+@pytest.mark.parametrize(("use", "expected"), [(busy, []), (mixed, MIXED)])
+def test_a_desktops_blips_before_and_after_the_job_change_nothing(read, columns, use, expected):
+    def around(during, otherwise):
+        return lambda gpu, second: during(gpu, second) if 40 <= second < 240 else otherwise(gpu, second)
+
+    memory = {"memory.used": around(lambda *_: 10_500, lambda *_: 320)}
+    blips = around(use, lambda gpu, second: 20 if second % 8 == gpu == 0 else 1)
+    found = read(log(blips, columns, seconds=600, **memory))
+    assert [(f.cause, f.ranks) for f in found] == [finding[:2] for finding in expected]
+    assert [f.share for f in found] == pytest.approx([finding[2] for finding in expected], abs=0.02)
+
+
+@pytest.mark.parametrize("dated", [False, True])
+def test_dmon(read, dated):
+    names, units = (
+        "gpu    pwr  gtemp  mtemp     sm    mem   pclk",
+        "Idx      W      C      C      %      %    MHz",
+    )
+    lines = []
+    for second in range(200):
+        if second % 10 == 0:
+            lines += [f"#{'Date Time' * dated} {names}", f"#{'YYYYMMDD HH:MM:SS' * dated} {units}"]
+        when = f"20260302 10:{second // 60:02}:{second % 60:02}" * dated
+        lines += [
+            f" {when}   {gpu}    288     60      -  {mixed(gpu, second):5}     40   1800" for gpu in range(4)
+        ]
+    assert brief(read("\n".join(lines))) == MIXED

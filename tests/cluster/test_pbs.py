@@ -42,9 +42,11 @@ def test_values_stay_text_and_neither_secrets_nor_the_kernels_own_job_travel(clu
     monkeypatch.setenv("HPCAI_RUNS", str(tmp_path / 'my "runs" $(touch x)'))
     for name in ("JUPYTERHUB_API_TOKEN", "HF_TOKEN", "PBS_JOBID", "PMI_RANK"):
         monkeypatch.setenv(name, "987654321")
+    monkeypatch.setenv("NOT_OBVIOUSLY_PRIVATE", "987654321")
     text = "$(touch x); `touch x` 'a' \"b\""
     site = cluster.site_with(f"[env]\nTEXT = {json.dumps(text)}")
-    assert hk.launch(lambda: os.environ["TEXT"], nodes=2, site=site).results == [text] * 2
+    run = hk.launch(lambda: (os.environ["TEXT"], os.environ["NOT_OBVIOUSLY_PRIVATE"]), nodes=2, site=site)
+    assert run.results == [(text, "987654321")] * 2 and not run.record.environment_file.exists()
     assert "987654321" not in (cluster.home / "pbs.json").read_text() and not os.path.exists("x")
     with pytest.raises(hk.UsageError, match="cannot go into a #PBS line"):
         hk.submit(print, site=cluster.site_with("account = 'a -q other'"))

@@ -78,7 +78,8 @@ def test_idle_nodes_are_given_back(cluster, until):
     held = hk.reserve(nodes=2, idle="2s")
     until(lambda: not cluster.jobs())
     assert "without a launch" in repr(held) and not held.active
-    assert "no longer held" in hk.launch(print, ranks=1).record.info.notes[0]
+    run = hk.launch(socket.gethostname)
+    assert run.results == ["node1", "node2"] and "queues by itself" in run.record.info.notes[0]
     held.release()
     assert hk.launch(print, ranks=1).record.info.notes == []
 

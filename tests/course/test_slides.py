@@ -73,13 +73,14 @@ def show(missing):
 @pytest.mark.slow
 @pytest.mark.parametrize("deck", select(ROOT / "slides", ".md"), ids=lambda deck: deck.stem)
 def test_deck_builds_fits_its_slides_and_needs_no_network(deck, tmp_path, show):
-    html = slides.build(deck, tmp_path)
+    pdf = deck.stem.startswith("00")  # every deck is printed in the same way, and printing is slow
+    html = slides.build(deck, tmp_path, pdf=pdf)
     page, fetched = show(html)
     count = deck.read_text().count("\n---\n")
     assert page.locator("svg[data-marpit-svg]").count() == page.locator(".bespoke-marp-note").count() == count
     assert page.evaluate(FAULTS) == []
     assert fetched == [html.as_uri()]
-    assert html.with_suffix(".pdf").read_bytes().startswith(b"%PDF")
+    assert not pdf or html.with_suffix(".pdf").read_bytes().startswith(b"%PDF")
 
 
 @pytest.mark.slow

@@ -1,3 +1,4 @@
+import functools
 import json
 import subprocess
 import sys
@@ -40,10 +41,15 @@ BASE = Report(
 )
 
 
-def on_stand_in_gpus():
+@functools.cache
+def install_gpus():
     rank = dist.get_rank()
     Library(Device("GPU-0"), Device("GPU-1", celsius=88, reasons=0x20, milliwatts=100_000)).install()
     telemetry.current().watch_gpus([str(rank)], ["0", "1"])
+
+
+def on_stand_in_gpus():
+    install_gpus()
     return nn.Linear(4, 1)
 
 
@@ -221,3 +227,10 @@ def test_on_a_gpu():
 def test_a_gpu_reports_its_energy_and_temperature():
     report = hk.bench(size="tiny", compile=False, ranks=1, seconds=2, repeats=3, quiet=True)
     assert report.joules_per_sequence and report.temperature_c
+
+
+def test_a_report_is_never_overwritten(tmp_path):
+    (file := tmp_path / "mine.json").write_text("earlier")
+    with pytest.raises(hk.UsageError, match="mine.json exists"):
+        CliRunner().invoke(app, ["bench", "--out", str(file)], catch_exceptions=False)
+    assert file.read_text() == "earlier"

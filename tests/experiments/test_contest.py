@@ -90,15 +90,15 @@ def test_from_an_entry_to_the_leaderboard(tmp_path):
                 optimizer.step()
                 optimizer.zero_grad()
 
-    contest = hk.Contest(tmp_path, target=0.77)
+    contest = hk.Contest(tmp_path, target=0.87)
     won = contest.run(by_epoch, ranks=2, quiet=True)
     for curve in won.curves:  # each ends at the first evaluation that meets the target
-        assert [auc >= 0.77 for _, auc in curve] == [False] * (len(curve) - 1) + [True]
+        assert [auc >= 0.87 for _, auc in curve] == [False] * (len(curve) - 1) + [True]
     assert len({curve[0][1] for curve in won.curves}) == 3  # the seeds differ
     assert won.seconds == sorted(curve[-1][0] for curve in won.curves)[1] == won.run.results[0][-1][0]
     assert "by_epoch" in repr(hk.table(won))
     contest.submit(won, name="early birds")
-    ((entered,),) = hk.Contest(tmp_path, target=0.77).leaderboard().groups.values()
+    ((entered,),) = hk.Contest(tmp_path, target=0.87).leaderboard().groups.values()
     assert (entered.name, entered.score) == ("early birds", won.score)
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import hpcai_kit as hk
 from hpcai_kit.analysis.telemetry import read_telemetry
 from hpcai_kit.launcher import gpu_check
-from hpcai_kit.measure import torch_private
+from hpcai_kit.measure.torch_private import flight_recorder, replaced
 
 
 @pytest.fixture
@@ -47,11 +47,11 @@ def test_each_collective_is_pending_once_however_nccl_logs_it(two_ranks):
             [dist.P2POp(op, x.clone(), peer) for op in (dist.isend, dist.irecv)]
         ):
             work.wait()
-        logs = torch_private._flight_recorders(entries=True)
+        logs = flight_recorder._flight_recorders(entries=True)
         for entry in (entry for log in logs for entry in log.get("entries", [])):
             entry["retired"] = False
-        with torch_private.replaced(torch_private, "_flight_recorders", lambda _: lambda entries: logs):
-            return Counter(call["number"] for call in torch_private.recent_collectives()[0])
+        with replaced(flight_recorder, "_flight_recorders", lambda _: lambda entries: logs):
+            return Counter(call["number"] for call in flight_recorder.recent_collectives()[0])
 
     assert hk.launch(as_if_none_had_finished, **two_ranks).results == [{1: 1, 2: 1, 3: 1}] * 2
 

@@ -5,6 +5,8 @@ import os
 import signal
 import threading
 import time
+from contextlib import suppress
+from datetime import timedelta
 
 import pytest
 import torch
@@ -101,6 +103,32 @@ def from_anyone():
         dist.send(torch.ones(1), 0)
 
 
+def serves_on_a_thread():
+    x = torch.ones(1)
+    if dist.get_rank() == 0:
+        threading.Thread(target=lambda: (dist.recv(x, 1), time.sleep(5), dist.send(x, 1))).start()
+    elif dist.get_rank() == 1:
+        dist.send(x, 0)
+        dist.recv(x, 0)
+    dist.barrier()
+
+
+def gives_up_after_a_timeout():
+    group = dist.new_group(timeout=timedelta(seconds=5))
+    if dist.get_rank() > 0:
+        with suppress(RuntimeError):
+            dist.barrier(group)
+
+
+def hangs_while_a_monitor_prints():
+    def monitor():
+        while True:
+            print("memory ok", time.sleep(0.5))
+
+    threading.Thread(target=monitor, daemon=True).start()
+    signal.pause() if dist.get_rank() == 0 else dist.barrier()
+
+
 DEADLOCKS = {
     mismatched: ["rank 0 called all_reduce of 4 × float", "ranks 1-2 called broadcast", "src=0)"],
     returns_early: ["rank 0 returned", "all_reduce for rank 0", "dist.all_reduce(torch.ones(1))"],
@@ -117,6 +145,7 @@ DEADLOCKS = {
     ],
 }
 SLOW_BUT_SOUND = [slow_first_rank, slow_exchange, subgroup_goes_on, from_anyone]
+SLOW_BUT_SOUND += [serves_on_a_thread, gives_up_after_a_timeout]
 
 
 @pytest.fixture(scope="module")
@@ -146,6 +175,15 @@ def test_the_rank_that_left_its_group_is_named(runs):
 @pytest.mark.parametrize("function", SLOW_BUT_SOUND)
 def test_slowness_is_no_deadlock(runs, function):
     assert runs[function].wait().state == "finished"
+
+
+def test_output_does_not_hide_a_hang(until):
+    run = hk.submit(hangs_while_a_monitor_prints, ranks=2, device="cpu")
+    try:
+        report = until(lambda: (run.record.last(None, "stall") or {}).get("report"))
+    finally:
+        run.cancel()
+    assert "rank 1 waits in barrier for rank 0" in report
 
 
 def test_a_stall_in_ddps_backward_pass_only_warns_and_the_warning_clears(tmp_path, until):

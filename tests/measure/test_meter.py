@@ -313,3 +313,43 @@ def test_on_cuda_a_budget_is_enforced_and_then_lifted():
     with pytest.raises(torch.OutOfMemoryError):
         train(net().cuda(), device="cuda", batch=2**17, budget="100MiB")
     assert train(net().cuda(), device="cuda", batch=2**17).summary.peak_bytes > 100 * 2**20
+
+
+def test_an_evaluation_between_steps_is_no_wait_for_data():
+    meter = hk.Meter(model := net())
+    for _ in range(5):
+        with meter.step(samples=1):
+            model(torch.ones(1, WIDTH)).sum().backward()
+        time.sleep(0.2)  # reading held-out data
+        with torch.no_grad():
+            copy.deepcopy(model), model(torch.ones(1, WIDTH))
+        time.sleep(0.02)  # reading the next batch
+    assert 0.02 <= meter.summary.phase_s["data"] < 0.2
+
+
+def test_the_peak_is_that_of_the_largest_batch():
+    def peak(*batches):
+        meter = hk.Meter(model := net())
+        for size in batches:
+            x = torch.ones(size, WIDTH)
+            with meter.step(samples=size):
+                model(x).sum().backward()
+        return meter.summary.peak_bytes
+
+    assert peak(8, 8, 8, 4096, 8) == pytest.approx(peak(4096, 4096), rel=0.01)
+
+
+@pytest.mark.gpu
+def test_causal_attention_counts_half_of_its_scores():
+    class Attention(nn.Linear):
+        def forward(self, x, causal):
+            x = x * self.bias
+            return nn.functional.scaled_dot_product_attention(x, x, x, is_causal=causal)
+
+    def flops(causal):
+        meter = hk.Meter(model := Attention(8, 8).cuda(), memory_step=1)
+        with meter.step(samples=1):
+            model(torch.ones(1, 2, 64, 8, device="cuda"), causal).sum().backward()
+        return next(event["flops_per_sample"] for event in meter.events if event["kind"] == "memory")
+
+    assert flops(False) == 2 * flops(True) == 3 * 4 * 2 * 64 * 64 * 8

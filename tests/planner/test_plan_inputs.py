@@ -18,6 +18,7 @@ from hpcai_kit import UsageError, planner
 from hpcai_kit.cli import app
 from hpcai_kit.planner.cluster_file import cluster_toml
 from hpcai_kit.planner.clusters import CLUSTERS
+from hpcai_kit.planner.hf_config import FAMILIES
 from hpcai_kit.planner.runs_csv import pick_losses, read_runs
 
 GPT2 = {
@@ -234,3 +235,36 @@ def test_the_manuals_examples(saved):
     exec(blocks["python"], names)
     assert names["plan"].best.step_s < names["mine"].step_s
     assert planner.cluster(saved(blocks["toml"])).nodes == 128
+
+
+@pytest.mark.parametrize("meant", ["n_gpus", "micro_batch", "recompute"])
+def test_a_column_that_is_nearly_a_known_one_is_refused(saved, meant):
+    written = {"n_gpus": "gpus", "micro_batch": "mbs", "recompute": "recompte"}[meant]
+    with pytest.raises(UsageError, match=f"a column `{written}`, but no `{meant}`"):
+        read_runs(saved(RUNS.replace(meant, written), "runs.csv"))
+
+
+def test_a_layout_fits_only_with_a_margin():
+    model, node = planner.model("gpt2"), planner.cluster("a100_80gb", 1)
+    peak = planner.estimate(model, node, planner.Layout(), 8).peak_bytes
+    for room, fits in ((1.05, False), (1.12, True)):
+        small = replace(node, device=replace(node.device, memory_bytes=room * peak))
+        assert planner.estimate(model, small, planner.Layout(), 8).fits == fits
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_parameters_are_within_1_percent_of_transformers_own_model(saved, family):
+    import torch
+    import transformers
+
+    usual = transformers.AutoConfig.for_model(family)
+    others = {"tie_word_embeddings": not usual.tie_word_embeddings, "num_hidden_layers": 6}
+    others |= {"num_key_value_heads": 2} if hasattr(usual, "num_key_value_heads") else {}
+    for changes in ({}, others) if family != "gpt_neo" else ({},):  # its attention types fix its depth
+        config = transformers.AutoConfig.for_model(family, **changes)
+        kind = transformers.AutoModelForMaskedLM if "bert" in family else transformers.AutoModelForCausalLM
+        with torch.device("meta"):
+            expected = sum(p.numel() for p in kind.from_config(config).parameters())
+        model = planner.model(saved(config.to_json_string(), "config.json"), seq=512)
+        assert model.parameters == approx(expected, rel=0.01), changes

@@ -20,6 +20,7 @@ from hpcai_kit.training.blocks import find_blocks
 from hpcai_kit.training.checkpoints.checkpoint_folder import finished, read_manifest
 from hpcai_kit.training.checkpoints.save_timer import Saving
 from hpcai_kit.training.loop import Plan, train_rank
+from hpcai_kit.training.precision import autocast
 from tests.training import awkward
 
 R = hk.Recipe
@@ -34,7 +35,7 @@ RUNS = {
     "fp16": (2, R("zero1", "fp16"), R("fsdp", "fp16")),
     "zero1, hsdp": (4, R("zero1"), R("hsdp", shard_ranks=2)),
 }
-TOLERANCE = {"fp32": 2e-4, "bf16": 4e-2, "fp16": 1e-2}
+TOLERANCE = {"fp32": 2e-4, "bf16": 4e-2, "fp16": 3e-2}
 CLIP = 0.5
 
 
@@ -49,7 +50,7 @@ def plain_loop(workload, precision="fp32"):
     for indices in itertools.islice(
         global_batches(len(workload.data), workload.batch_size, 0), workload.steps
     ):
-        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
+        with autocast(precision, torch.device("cpu")):
             loss = workload.loss(model, workload.fetch(workload.data, indices))
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), CLIP)

@@ -148,7 +148,7 @@ def test_optimizer_state_loads_with_gradients_attached_and_names_load_with_prefi
 def killed_at_file_operation(number, victim, folder):
     """Take two steps, saving after each and keeping one. In the second save, count what touches a file."""
     workload, seen = small(), []
-    trainer = Trainer(workload, hk.Recipe("fsdp"), CPU)
+    curve = LossCurve(trainer := Trainer(workload, hk.Recipe("fsdp"), CPU))
     folder.mkdir(exist_ok=True)
     checkpoints = Checkpoints(trainer, folder, Saving(folder, every_steps=1, keep=1), seed=0)
 
@@ -161,7 +161,8 @@ def killed_at_file_operation(number, victim, folder):
 
     sys.addaudithook(count)
     while trainer.steps_done < 2:
-        checkpoints.after_step(trainer.step(iter([workload.batch(3)]), [3]), 3)
+        curve.add(trainer.step(iter([workload.batch(3)]), [3]), 3)
+        checkpoints.save(curve)
     dist.barrier()
     return len(seen)
 

@@ -16,9 +16,10 @@ import hpcai_kit as hk
 from hpcai_kit.errors import UsageError
 from hpcai_kit.training.batches import global_batches, load, pieces
 from hpcai_kit.training.checkpoints import state
-from hpcai_kit.training.checkpoints.resuming import Checkpoints
+from hpcai_kit.training.checkpoints.resuming import Checkpoints, newest_checkpoint
 from hpcai_kit.training.checkpoints.save_timer import Saving
 from hpcai_kit.training.evaluation import evaluate
+from hpcai_kit.training.loss_curve import LossCurve
 from hpcai_kit.training.strategies.lazy_adamw import LazyAdamW
 from hpcai_kit.training.strategies.tables import assign, place_tables
 from hpcai_kit.training.trainer import Trainer
@@ -172,11 +173,13 @@ def test_when_one_table_overflows_all_ranks_skip_the_step(ranks):
 
 def go_on(folder, steps):
     folder.mkdir(exist_ok=True)
-    trainer = trainer_for(small())
+    trainer = trainer_for(small(), optimizer="lazy_adamw")
     checkpoints = Checkpoints(trainer, folder, Saving(folder, every_steps=1), 0)
-    checkpoints.resume()
+    newest = newest_checkpoint(folder)
+    curve = LossCurve(trainer, checkpoints.resume(newest)[0] if newest else ())
     while trainer.steps_done < steps:
-        checkpoints.after_step(take_steps(trainer, 1), 1)
+        curve.add(take_steps(trainer, 1), 1)
+        checkpoints.save(curve)
     return state.gather_weights(trainer.model)
 
 
@@ -233,7 +236,7 @@ def test_lazy_adamw_is_adamw_on_the_rows_read_and_leaves_the_others():
 def traffic_and_memory(rows):
     workload, found = replace(small((rows, rows), batch_size=8), held_out=None), {}
     for strategy in ("ddp", "tables"):
-        trainer = trainer_for(workload, strategy)
+        trainer = trainer_for(workload, strategy, optimizer="adamw" if strategy == "ddp" else "lazy_adamw")
         meter = hk.Meter(trainer.parallel, trainer.optimizer, steps=3)
         for _ in range(3):
             with meter.step(samples=4):
@@ -251,3 +254,12 @@ def test_traffic_does_not_grow_with_the_tables_and_a_rank_holds_only_its_own():
     assert many["ddp"][0] > 2 * one_table
     assert many["tables"][1] == pytest.approx(3 * one_table, rel=0.02)  # and AdamW's two moments
     assert many["ddp"][1] > 2 * 4 * one_table  # those and the gradient, for both tables
+
+
+def test_adamw_is_torchs_own_under_tables_too():
+    def loss(strategy, ranks, optimizer="adamw"):
+        recipe = hk.Recipe(strategy, optimizer=optimizer)
+        return hk.train(small(), recipe, ranks=ranks, steps=8, device="cpu", quiet=True).summary.loss
+
+    assert loss("tables", 2) == pytest.approx(plain := loss("single", 1), rel=1e-4)
+    assert loss("tables", 2, "lazy_adamw") != pytest.approx(plain, rel=1e-3)

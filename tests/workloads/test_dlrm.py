@@ -47,4 +47,4 @@ def test_options_of_a_table_are_refused_for_other_workloads():
 def test_the_defaults_reach_the_target_on_flights():
     summary = hk.train("dlrm", ranks=2, device="cpu", quiet=True).summary
     assert summary.recipe["strategy"] == "tables"
-    assert summary.metrics["auc"] >= 0.77
+    assert summary.metrics["auc"] >= 0.885

@@ -178,3 +178,21 @@ def test_a_download_that_was_cut_short_is_refused(tmp_path, form, kept):
     path.write_bytes(whole[: int(kept * len(whole))])
     with pytest.raises(hk.UsageError, match="cannot be read as NetCDF|cut short"):
         hk.workload("climate", data=path)
+
+
+def test_a_curvilinear_grid_gives_the_same_samples(tmp_path):
+    lon, lat = np.meshgrid(CLEAN.lon, CLEAN.lat)
+    cells = {"nav_lat": (("j", "i"), lat, {"units": "degrees_north"}), "nav_lon": (("j", "i"), lon)}
+    xr.Dataset({"tas": (("time", "j", "i"), CLEAN.tas.values)}, cells).to_netcdf(tmp_path / "a.nc")
+    CLEAN.to_netcdf(tmp_path / "b.nc")
+    batches = [hk.workload("climate", data=tmp_path / f"{name}.nc").batch() for name in "ab"]
+    torch.testing.assert_close(*batches, equal_nan=True)
+
+
+def test_every_held_out_map_counts_and_empty_ones_are_refused(tmp_path):
+    maps = xr.Dataset({"tas": (("time", "lat", "lon"), np.random.default_rng(0).random((3000, 8, 8)))})
+    maps.to_netcdf(tmp_path / "long.nc")
+    assert len(hk.workload("climate", data=tmp_path / "long.nc").held_out) == 600
+    CLEAN.where(CLEAN.time < 8).to_netcdf(tmp_path / "empty.nc")
+    with pytest.raises(hk.UsageError, match="held out for evaluation, but have no data"):
+        hk.workload("climate", data=tmp_path / "empty.nc")

@@ -284,11 +284,13 @@ def test_the_shuffled_flights_have_the_tables_that_the_first_releases_checkpoint
 
 def test_points_that_may_mark_thousands_are_read_so_or_refused(read):
     def table(visits):
-        return "town;price;visits;label\n" + "".join(f"t;{i},5;{visits[i // 2 % 3]};{i % 2}\n" for i in range(30))
+        return "town;price;visits;clicked\n" + "".join(
+            f"t;{i},5;{visits[i // 2 % 3]};{i % 2}\n" for i in range(30)
+        )
 
     plain, grouped = read(table(["900", "1200", "2500000"])), read(table(["900", "1.200", "2.500.000"]))
     torch.testing.assert_close(whole(grouped)[0], whole(plain)[0])
-    with pytest.raises(hk.UsageError, match="'visits' holds 1.200: does the point mark thousands"):
+    with pytest.raises(UsageError, match="'visits' holds 1.200: does the point mark thousands"):
         read(table(["900", "1.200", "25.000"]))
 
 

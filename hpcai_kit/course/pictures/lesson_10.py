@@ -73,5 +73,5 @@ def planned_rungs(model: str, global_batch: int, node_gbps: float) -> list[Summa
     return rungs
 
 
-def ladder_on_a100s(model: str = "gpt3-1.3b", global_batch: int = 8, node_gbps: int = 400) -> Figure:
+def ladder_on_a100s(model: str = "gpt2-xl", global_batch: int = 8, node_gbps: int = 400) -> Figure:
     return plot_savings(planned_rungs(model, global_batch, node_gbps))

@@ -10,7 +10,9 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from hpcai_kit.analysis import KINDS, Summary
 from hpcai_kit.errors import UsageError
@@ -21,7 +23,6 @@ from hpcai_kit.training.recipe import Recipe
 from hpcai_kit.training.strategies import STRATEGIES, replicate
 from hpcai_kit.training.trainer import Trainer
 from hpcai_kit.workloads.definition import Workload, map_tensors
-from hpcai_kit.workloads.weighting import TargetCounter
 
 _FIRST_BUCKET, _BUCKET = 2**20, 25 * 2**20  # DDP's defaults, in bytes
 _NOTE = "Traced with the CPU's kernels, uncompiled. A GPU also holds its CUDA context and workspaces."
@@ -95,11 +96,20 @@ def _one_step(
         meter = Meter(trainer.parallel, trainer.optimizer, memory_step=1)
         sizes = [len(piece) for piece in share]
         meter.describe(parameters=trainer.whole_size)
-        counter = TargetCounter()
-        with meter.step(samples=sum(sizes)), counter.watching():
+        with meter.step(samples=sum(sizes)), _SeesTargets() as targets:
             trainer.step((map_tensors(fake.from_tensor, batch) for batch in batches), sizes)
-    weighted = workload.weight is not None or (counter.saw_a_mean and not workload.built_in)
+    weighted = workload.weight is not None or (targets.averaged and not workload.built_in)
     return meter.summary, trainer.model, list(ready.values()), weighted
+
+
+class _SeesTargets(TorchFunctionMode):
+    """Notes a loss that is a mean over targets. Fake tensors never reach the operators of `TargetCounter`."""
+
+    averaged = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.averaged |= func in (F.cross_entropy, F.nll_loss) and kwargs.get("reduction", "mean") == "mean"
+        return func(*args, **(kwargs or {}))
 
 
 def _fake_model(fake: Any, workload: Workload, recipe: Recipe) -> nn.Module:

@@ -63,7 +63,9 @@ def _chunks(folder: Path, shuffled: bool) -> Iterator[Chunk]:
     yield features(flights, pd.read_csv(folder / "weather.csv"), late, shuffled)
 
 
-def features(flights: pd.DataFrame, weather: pd.DataFrame, late: NDArray[np.bool_], shuffled: bool = False) -> Chunk:
+def features(
+    flights: pd.DataFrame, weather: pd.DataFrame, late: NDArray[np.bool_], shuffled: bool = False
+) -> Chunk:
     flights = flights[[*TIMETABLE, "dep_delay"]].assign(
         time_hour=pd.to_datetime(flights["time_hour"], utc=True)
     )

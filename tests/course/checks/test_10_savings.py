@@ -73,7 +73,7 @@ def test_the_ladder_on_paper_counts_as_the_lesson_does():
 
 
 def test_the_predicted_ladder_bears_out_the_lesson():
-    one, ddp, fsdp, bf16, top = rungs = planned_rungs("gpt3-1.3b", global_batch=8, node_gbps=400)
+    one, ddp, fsdp, bf16, top = rungs = planned_rungs("gpt2-xl", global_batch=8, node_gbps=400)
     assert {rung.source for rung in rungs} == {"predicted"} and (top.ranks, top.nodes) == (8, 2)
     assert one.peak_bytes > ddp.peak_bytes > fsdp.peak_bytes > bf16.peak_bytes > top.peak_bytes
     assert 4 < one.step_s / ddp.step_s < 8 and 4 < fsdp.step_s / bf16.step_s < 16 and bf16.step_s < top.step_s
