@@ -71,7 +71,7 @@ def sized(name: str, where: Placement, on_cpu: OnCpu, *, ranks: int, amp: bool, 
 def for_training(name: str, where: Placement, saved: list[torch.Size] | None, **options: Any) -> Workload:
     """The same model on any number of ranks. With `saved` weights of these shapes, the size that has them."""
     sizes = BUILT_IN[name].sizes if saved and name in BUILT_IN else {}
-    other_data = [{"data": "flights:shuffled"}] if name == "dlrm" and not options.get("data") else []
+    other_data: list[Any] = [{"data": "flights:shuffled"}] if name == "dlrm" and not options.get("data") else []
     for data, size in product([{}, *other_data], (size for size in sizes if size != "7b")):
         workload = workloads.workload(name, size, **options | data)
         with torch.device("meta"):

@@ -67,7 +67,7 @@ class Recipe:
             require_count("shard_ranks", self.shard_ranks)
             if self.strategy != "hsdp":
                 raise UsageError('shard_ranks belongs to strategy="hsdp"; "fsdp" shards over all ranks.')
-        if self.optimizer == "lazy_adamw" and self.strategy != "tables":
+        if self.optimizer == "lazy_adamw" and self.strategy not in ("tables", "auto"):
             raise UsageError('optimizer="lazy_adamw" needs the sparse gradients of strategy="tables".')
         if self.compile and self.strategy == "dp":
             raise UsageError('"dp" copies the model at every step, so it cannot be compiled. Use "ddp".')

@@ -57,6 +57,9 @@ class Trainer:
         self._check_model()
         if self.ranks > 1 and not workload.built_in and dist.get_backend() != "fake":
             copy_from_rank_zero(tensors_of(self.model), device)  # no seed reaches np.random.default_rng()
+        if self.strategy.zero_stage == 1:  # it broadcasts parameters, and NCCL sends only contiguous ones
+            for parameter in (p for p in self.model.parameters() if not p.is_contiguous()):
+                parameter.data = parameter.data.contiguous()
         # Counted now: a rank may keep only its own stage, or its own tables.
         self.whole_size = sum(p.numel() for p in self.model.parameters())
         self.parallel = parallelize(self.model, workload, recipe, device, devices, findings.unshardable)

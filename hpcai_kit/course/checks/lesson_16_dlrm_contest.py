@@ -16,7 +16,7 @@ from hpcai_kit.measure import torch_private
 from hpcai_kit.training.strategies.tables import assign
 from hpcai_kit.workloads.auc import auc
 
-FLIGHTS = [12, 7, 19, 16, 3, 104, 4037, 365, 5706, 1095, 5419, 30984, 6922, 19432]  # each table's rows
+FLIGHTS = [7, 19, 16, 3, 104, 4037, 5706, 133, 312, 1141, 206, 26576, 7926, 16396]  # each table's rows
 PLACINGS = [
     (FLIGHTS, 2),
     (FLIGHTS, 3),
