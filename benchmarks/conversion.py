@@ -18,7 +18,7 @@ import numpy as np
 import pandas as pd
 import psutil
 
-from hpcai_kit.workloads.tabular import generated, open_table
+from hpcai_kit.dlrm.data import generated, open_table
 
 SIZES, RANKS = (300_000, 3_000_000), 8
 

@@ -218,7 +218,7 @@ def score(sets, found):
 
 
 def plot(sets, found, path, how):
-    from hpcai_kit.views.plots import look
+    from hpcai_kit.measure.plots import look
 
     panels = {
         "One node": ["megatron_one_node"],

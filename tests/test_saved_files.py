@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 import hpcai_kit as hk
 from hpcai_kit import planner
-from hpcai_kit.analysis.diagnosis.smi_log import read_log
+from hpcai_kit.benchmark.squad import read_questions
+from hpcai_kit.diagnosis.smi_log import read_log
+from hpcai_kit.dlrm.data import open_table
 from hpcai_kit.launcher.drafting import draft
 from hpcai_kit.planner.runs_csv import read_runs
-from hpcai_kit.workloads.squad import read_questions
-from hpcai_kit.workloads.tabular import open_table
 from hpcai_kit.workloads.text import passages
 
 CONFIG = {"model_type": "gpt2", "n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024}

@@ -5,21 +5,15 @@ import sys
 
 import typer
 
-from hpcai_kit.cli import (
-    bench,
-    demo,
-    diagnose,
-    doctor,
-    lab,
-    new,
-    plan,
-    plan_calibrate,
-    plan_simulated,
-    runs,
-    site,
-    train,
-)
-from hpcai_kit.errors import KitError
+from hpcai_kit.base.errors import KitError
+from hpcai_kit.benchmark import command as bench
+from hpcai_kit.cli import lab, new, runs, site, train
+from hpcai_kit.diagnosis import command as diagnose
+from hpcai_kit.doctor import command as doctor
+from hpcai_kit.planner.commands import astra as plan_simulated
+from hpcai_kit.planner.commands import calibrate as plan_calibrate
+from hpcai_kit.planner.commands import plan
+from hpcai_kit.savings import command as demo
 
 app = typer.Typer(
     help="From one GPU to many nodes: a JupyterLab course, and the tools under it.",

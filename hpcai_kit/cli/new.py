@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from hpcai_kit.analysis.units import counted
+from hpcai_kit.base.units import counted
 
 
 def new(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if it is not there.")]) -> None:

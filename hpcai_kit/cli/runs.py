@@ -21,9 +21,9 @@ def list_runs() -> None:
     """Your runs, newest first."""
     from rich import print
 
-    from hpcai_kit.experiments.launching import runs
-    from hpcai_kit.views.live import rich_table
-    from hpcai_kit.views.run_status import runs_table
+    from hpcai_kit.launcher.live.display import rich_table
+    from hpcai_kit.launcher.live.status import runs_table
+    from hpcai_kit.launcher.runs import runs
 
     found = runs()
     print(rich_table(runs_table(list(found))) if found else "No runs yet.")
@@ -34,10 +34,10 @@ def show(run: RunId) -> None:
     """A run's state, its ranks, and the end of their output."""
     from rich.console import Console
 
-    from hpcai_kit.experiments.launching import open_run
+    from hpcai_kit.launcher.live.display import rich_status
+    from hpcai_kit.launcher.live.status import StatusReader
     from hpcai_kit.launcher.output import last_lines
-    from hpcai_kit.views.live import rich_status
-    from hpcai_kit.views.run_status import StatusReader
+    from hpcai_kit.launcher.runs import open_run
 
     found = open_run(run)
     Console().print(rich_status(StatusReader(found).read()))
@@ -50,7 +50,7 @@ def show(run: RunId) -> None:
 @app.command()
 def cancel(run: RunId) -> None:
     """End a run, and give back its nodes."""
-    from hpcai_kit.experiments.launching import open_run
+    from hpcai_kit.launcher.runs import open_run
 
     found = open_run(run)
     found.cancel()
@@ -72,10 +72,9 @@ def clean(
     import shutil
     import time
 
-    from hpcai_kit.analysis.units import counted
-    from hpcai_kit.errors import UsageError
-    from hpcai_kit.experiments.launching import open_run, runs
-    from hpcai_kit.launcher.units import parse_time
+    from hpcai_kit.base.errors import UsageError
+    from hpcai_kit.base.units import counted, parse_time
+    from hpcai_kit.launcher.runs import open_run, runs
 
     if older_than != "0" and not re.fullmatch(r"\s*\d.*[a-zA-Z]\s*", older_than):
         raise UsageError(f"--older-than {older_than} needs a unit, as in 7d, 12h or 30m.")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
 
 app = typer.Typer(help="Show the configured site, or draft a site file.")
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from hpcai_kit.errors import KitError, UsageError
+from hpcai_kit.base.errors import KitError, UsageError
 
 
 def train(
@@ -65,11 +65,11 @@ def train(
 ) -> None:
     """Train a built-in workload, and report what it cost and what it learned."""
     from hpcai_kit import workloads
-    from hpcai_kit.analysis.units import format_bytes
-    from hpcai_kit.experiments import train as experiment
-    from hpcai_kit.experiments.ladder import Summaries
+    from hpcai_kit.base.units import format_bytes
     from hpcai_kit.records import to_json
+    from hpcai_kit.savings.ladder import Summaries
     from hpcai_kit.training import Recipe
+    from hpcai_kit.training import train as experiment
 
     recipe = Recipe(
         strategy,
@@ -118,7 +118,7 @@ def train(
             time=time,
         ).summary
     if maps:
-        from hpcai_kit.views.plots import plot_maps
+        from hpcai_kit.measure.plots.maps import plot_maps
 
         plot_maps(summary).savefig(maps, format="png", dpi=160)
     if json:

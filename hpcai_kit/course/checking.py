@@ -9,9 +9,9 @@ from html import escape
 from pathlib import Path
 from typing import Any, Literal
 
+from hpcai_kit.base.errors import KitError, UsageError
 from hpcai_kit.course.progress_file import note_attempt
 from hpcai_kit.course.tasks import BLANK, Mistake, Task, find_task
-from hpcai_kit.errors import KitError, UsageError
 
 State = Literal["passed", "wrong", "blank"]
 _LOOK = {

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from hpcai_kit.experiments.launching import Run, launch
-from hpcai_kit.measure import Meter
+from hpcai_kit.launcher.runs import Run, launch
+from hpcai_kit.measure.meter import Meter
 from hpcai_kit.workloads import workload
 
 FAULTS = {

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from hpcai_kit.base.errors import KitError
 from hpcai_kit.course.workspace import find_workspace, select
-from hpcai_kit.errors import KitError
 
 
 def for_each_lesson(make: Callable[[Path], Path], folder: str, suffix: str, description: str | None) -> None:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from nbformat import NotebookNode
 
+from hpcai_kit.base.errors import UsageError
 from hpcai_kit.course import notebook_files
 from hpcai_kit.course.command import for_each_lesson
 from hpcai_kit.course.tasks import BLANK
-from hpcai_kit.errors import UsageError
 
 _MARKER = re.compile(r"#+ *(BEGIN SOLUTION|END SOLUTION|STARTER)\s*$", re.MULTILINE | re.IGNORECASE)
 _BLOCK = re.compile(

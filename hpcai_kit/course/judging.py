@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from hpcai_kit.course.tasks import BLANK, Mistake
-from hpcai_kit.experiments.launching import launch
 from hpcai_kit.launcher import Job, RunFailed
+from hpcai_kit.launcher.runs import launch
 
 _ADVICE = {
     "exception": "Your code raised an error.",

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 
+from hpcai_kit.base.errors import KitError
+from hpcai_kit.base.files import read_json, write_json
 from hpcai_kit.course.tasks import lessons, tasks_of
 from hpcai_kit.course.workspace import find_workspace
-from hpcai_kit.errors import KitError
-from hpcai_kit.records.files import read_json, write_json
 
 FORMAT = 1
 _MARKS = {"passed": "✓", "tried": "✗", "to do": "○"}

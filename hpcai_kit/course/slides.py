@@ -12,9 +12,9 @@ import tempfile
 from html import escape
 from pathlib import Path
 
+from hpcai_kit.base.errors import KitError, UsageError
 from hpcai_kit.course import notebook_files
 from hpcai_kit.course.command import for_each_lesson
-from hpcai_kit.errors import KitError, UsageError
 
 MARP_VERSION = "4.5.1"
 _IMAGE = re.compile(r"!\[([^\]]*)\]\(([^)\s]+)\)")

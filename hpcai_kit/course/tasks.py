@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+from hpcai_kit.base.errors import UsageError
 from hpcai_kit.course import checks
-from hpcai_kit.errors import UsageError
 
 BLANK = "your code here"  # the message of the NotImplementedError that stands in for an answer
 

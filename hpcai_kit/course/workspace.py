@@ -1,12 +1,12 @@
 """A workspace is one learner's copy of the course: notebooks/, exercises/, solutions/ and the rest."""
 
 import os
-import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hpcai_kit.errors import KitError, UsageError
+from hpcai_kit.base.errors import KitError, UsageError
+from hpcai_kit.base.files import writing
 
 FIRST_LESSON = Path("notebooks/00_setup.ipynb")
 FOLDERS = ("notebooks", "exercises", "solutions", "slides", "docs", "examples", "sites", "recordings")
@@ -58,12 +58,8 @@ def _material(source: Path) -> Iterator[Path]:
 def _add(target: Path, content: bytes) -> None:
     """All of the file or none: half of one would pass for the learner's edit, and be kept for good."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}")
-    try:
+    with writing(target) as draft:
         draft.write_bytes(content)  # not a copy, which would be as read-only as a shared environment
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def copy_course(workspace: Path) -> Copied:

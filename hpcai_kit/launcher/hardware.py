@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
 from hpcai_kit.launcher import gpu_check
 
 if TYPE_CHECKING:

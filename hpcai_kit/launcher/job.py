@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from hpcai_kit.analysis.units import spell_ranks
-from hpcai_kit.errors import KitError, UsageError
+from hpcai_kit.base.errors import KitError, UsageError
+from hpcai_kit.base.units import spell_ranks
 from hpcai_kit.launcher import schedulers, shipping
 from hpcai_kit.records import Outcome, RunRecord, pause_after
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from hpcai_kit.errors import KitError
+from hpcai_kit.base.errors import KitError
 from hpcai_kit.launcher.node.processes import python_command
 from hpcai_kit.records import Outcome, RunRecord
 

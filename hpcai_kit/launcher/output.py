@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from hpcai_kit.analysis.units import counted
+from hpcai_kit.base.units import counted
 from hpcai_kit.records import RunRecord
 
 MOST_LINES = 1000  # on screen, for the whole run; the files keep everything

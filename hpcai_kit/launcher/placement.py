@@ -1,17 +1,15 @@
 """Deciding where a request runs, and on what. Whatever cannot work is refused here, before it starts."""
 
 import math
-import operator
 import os
 from dataclasses import dataclass
-from typing import Any
 
-from hpcai_kit.analysis.units import counted, spell_time
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.checks import optional_count
+from hpcai_kit.base.errors import UsageError
+from hpcai_kit.base.units import counted, parse_time, spell_time
 from hpcai_kit.launcher import hardware, reservations, sites
 from hpcai_kit.launcher.node import mpi_commands
 from hpcai_kit.launcher.sites import Site
-from hpcai_kit.launcher.units import parse_time
 
 MOST_RANKS_PER_MACHINE = 64
 MOST_RANKS = 4096
@@ -68,14 +66,6 @@ class Placement:
         return seconds
 
 
-def whole_number(name: str, value: Any) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
-        raise UsageError(f"{name} must be a whole number of at least 1, not {value!r}.")
-    return operator.index(value)
-
-
 def _choose_site(site: SiteName, to_cluster: bool) -> tuple[Site, "reservations.Reservation | None"]:
     held = reservations.current()
     if site is not None:
@@ -113,7 +103,7 @@ def place(
     submitted: bool = False,
 ) -> Placement:
     """Where a launch with these arguments would go; with `submitted`, where `hk.submit` would send it."""
-    ranks, nodes = whole_number("ranks", ranks), whole_number("nodes", nodes)
+    ranks, nodes = optional_count("ranks", ranks), optional_count("nodes", nodes)
     if device not in ("auto", "cpu", "cuda"):
         raise UsageError(f'device={device!r} is not one of "auto", "cpu" and "cuda".')
     where, held = _choose_site(site, submitted or nodes is not None)

@@ -7,14 +7,14 @@ import time
 from contextlib import suppress
 from typing import Self
 
-from hpcai_kit.analysis.units import counted, spell_time
-from hpcai_kit.errors import KitError
+from hpcai_kit.base.errors import KitError
+from hpcai_kit.base.files import append_event, write_json
+from hpcai_kit.base.units import counted, spell_time
 from hpcai_kit.launcher import schedulers
 from hpcai_kit.launcher.environment import is_secret
 from hpcai_kit.launcher.job import Job
 from hpcai_kit.launcher.sites import Site
 from hpcai_kit.records import Outcome, RunInfo, RunRecord
-from hpcai_kit.records.files import append_event, write_json
 
 _LEASE_EVERY = 5.0
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Protocol, cast
 
-from hpcai_kit.errors import KitError
+from hpcai_kit.base.errors import KitError
 from hpcai_kit.records import RunRecord
 
 if TYPE_CHECKING:

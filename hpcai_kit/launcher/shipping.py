@@ -16,7 +16,7 @@ from typing import Any
 
 import cloudpickle
 
-from hpcai_kit.errors import KitError, UsageError
+from hpcai_kit.base.errors import KitError, UsageError
 from hpcai_kit.launcher import hardware, settings
 
 PYTHON = "{}.{}".format(*sys.version_info)

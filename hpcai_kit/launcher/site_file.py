@@ -7,10 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
+from hpcai_kit.base.text_files import read_text
+from hpcai_kit.base.units import parse_memory, parse_time
 from hpcai_kit.launcher.schedulers import SCHEDULERS
-from hpcai_kit.launcher.units import parse_memory, parse_time
-from hpcai_kit.text_files import read_text
 
 FORMAT = 1
 

@@ -6,8 +6,8 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hpcai_kit.analysis.units import counted
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
+from hpcai_kit.base.units import counted
 from hpcai_kit.launcher import hardware
 from hpcai_kit.launcher.schedulers import SCHEDULERS
 from hpcai_kit.launcher.site_file import read_site_file

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypedDict
 
-from hpcai_kit.errors import KitError, UsageError
+from hpcai_kit.base.checks import optional_count
+from hpcai_kit.base.errors import KitError, UsageError
+from hpcai_kit.base.files import write_whole
+from hpcai_kit.base.units import parse_time
 from hpcai_kit.launcher import schedulers, shipping, sites
-from hpcai_kit.launcher.placement import Placement, SiteName, place, whole_number
+from hpcai_kit.launcher.placement import Placement, SiteName, place
 from hpcai_kit.launcher.reservations import Reservation, hold
-from hpcai_kit.launcher.units import parse_time
 from hpcai_kit.records import Outcome, RunInfo, RunRecord
-from hpcai_kit.records.files import write_whole
 
 
 class Options(TypedDict, total=False):
@@ -98,7 +99,10 @@ def _check_keywords(options: Options) -> None:
 
 
 def _place(options: Options, submitted: bool) -> Placement:
-    ranks, nodes = whole_number("ranks", options.get("ranks")), whole_number("nodes", options.get("nodes"))
+    ranks, nodes = (
+        optional_count("ranks", options.get("ranks")),
+        optional_count("nodes", options.get("nodes")),
+    )
     fake_ranks = 0
     if options.get("backend") == "fake":  # only rank 0 needs a device
         ranks, nodes, fake_ranks = 1, nodes and 1, (ranks or 1) - 1
@@ -119,10 +123,10 @@ def start(
     info = {
         "name": str(options.get("name") or getattr(function, "__name__", type(function).__name__)),
         "backend": where.backend(options.get("backend", "auto")),
-        "threads": whole_number("threads", options.get("threads")),
+        "threads": optional_count("threads", options.get("threads")),
         "time_limit": where.time_limit(options.get("time")),
         "stall_timeout": stall_timeout,
-        "requeue": whole_number("requeue", requeue) if requeue else 0,
+        "requeue": optional_count("requeue", requeue) if requeue else 0,
     }
     if requeue and (where.held or where.site.scheduler == "local"):
         note = "This run is no job of its own, so it cannot be requeued."

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
 
 # Dense TFLOP/s: NVIDIA's data sheets, as tabulated in Lightning Fabric's utilities/throughput.py.
 # The H200 has the H100 SXM's processor (glennklockwood.com/garden/processors/h100).

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hpcai_kit.analysis import KINDS
+from hpcai_kit.measure.summary import KINDS
 
 _MOST_POINTS = 600  # of the curve that is stored
 

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.flop_counter import flop_registry
 
-from hpcai_kit.analysis.units import format_bytes
+from hpcai_kit.base.units import format_bytes
 from hpcai_kit.measure import torch_private
 from hpcai_kit.measure.collectives import Collectives
 from hpcai_kit.measure.ledger import Block, Ledger

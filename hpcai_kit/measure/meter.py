@@ -6,7 +6,6 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from numbers import Integral
 from pathlib import Path
 from typing import Any, NoReturn, cast
 
@@ -16,15 +15,17 @@ from torch import nn
 from torch.optim import Optimizer
 
 from hpcai_kit import records
-from hpcai_kit.analysis import Summary, summarize_events
-from hpcai_kit.analysis.units import parse_bytes
-from hpcai_kit.errors import KitError, UsageError
+from hpcai_kit.base.checks import optional_count
+from hpcai_kit.base.errors import KitError, UsageError
+from hpcai_kit.base.units import parse_bytes
 from hpcai_kit.measure import cuda_memory, devices, torch_private
 from hpcai_kit.measure.clock import Clock
 from hpcai_kit.measure.collectives import Collectives, Tap
 from hpcai_kit.measure.memory import MemoryWatch
 from hpcai_kit.measure.phases import Gap, Hooks, Phases
 from hpcai_kit.measure.step import Step
+from hpcai_kit.measure.summarize import summarize_events
+from hpcai_kit.measure.summary import Summary
 from hpcai_kit.measure.trace import profiling
 
 # Every step keeps its totals. Following each collective costs time and space, so only a sample of the steps
@@ -75,8 +76,8 @@ class Meter:
         ):
             kinds = f"{type(model).__name__} and {type(optimizer).__name__}"
             raise UsageError(f"Meter takes an nn.Module and its optimizer, in that order, not {kinds}.")
-        _check_counts(0, warmup=warmup, steps=steps)
-        _check_counts(1, memory_step=memory_step)
+        warmup, steps = optional_count("warmup", warmup, 0), optional_count("steps", steps, 0)
+        memory_step = optional_count("memory_step", memory_step)
 
         self.budget = None if budget is None else parse_bytes(budget)  # set it to None to lift it
         self.trace_path: Path | None = None  # once the trace is written
@@ -120,8 +121,7 @@ class Meter:
         """
         if Collectives.active is not None:
             raise UsageError("A meter.step() is already open: steps cannot be nested.")
-        if type(samples) is not int or samples < 0:
-            _check_counts(0, samples=samples)
+        samples = optional_count("samples", samples, 0)
         self._count += 1
         probing = self._count == self._memory_step if memory is None else memory
         tracing = bool(self._trace) and self.trace_path is None and self._count > self._warmup and not probing
@@ -139,9 +139,7 @@ class Meter:
         detailed = not timed or self._count <= self._warmup + _FIRST_DETAILED
         detailed = detailed or (self._count % _DETAILED_EVERY == 0 and self._count <= _LAST_DETAILED)
         collectives = Collectives(phases, detailed=detailed, may_hold_tensors=not watching)
-        step = self._step = Step(
-            self._count, None if samples is None else int(samples), timed, phases, collectives
-        )
+        step = self._step = Step(self._count, samples, timed, phases, collectives)
         self._watch = self._watch if watching else None
         self._may_watch = memory is None and not (watching or tracing or self._compiled)
         # This runs in every step, on the thread that feeds the GPU, so the usual step does very little.
@@ -191,8 +189,7 @@ class Meter:
             raise UsageError(
                 f"A summary has no field {unknown[0]!r}. Put your own values in metrics={{...}}."
             )
-        _check_counts(1, model_ranks=facts.get("model_ranks"))
-        self._model_ranks = facts.get("model_ranks") or self._model_ranks
+        self._model_ranks = optional_count("model_ranks", facts.get("model_ranks")) or self._model_ranks
         self._stand_in = facts.get("stand_in") or self._stand_in
         self._emit("setup", **facts)
 
@@ -337,11 +334,3 @@ def flush_meters(*, wait: bool = True) -> None:
     """Call before a rank ends: its last steps have not been reported. A rank that failed must not `wait`."""
     for meter in list(_meters):
         meter.flush() if wait else meter._report_ended()
-
-
-def _check_counts(least: int, **counts: Any) -> None:
-    for name, count in counts.items():
-        if count is not None and (
-            not isinstance(count, Integral) or isinstance(count, bool) or int(count) < least
-        ):
-            raise UsageError(f"{name} must be a whole number, {least} or more, not {count!r:.60}.")

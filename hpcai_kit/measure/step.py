@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
 from hpcai_kit.measure.clock import Moment
 from hpcai_kit.measure.collectives import Collectives
 from hpcai_kit.measure.phases import Phases

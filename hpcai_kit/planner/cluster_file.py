@@ -6,11 +6,11 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
+from hpcai_kit.base.text_files import read_text
 from hpcai_kit.planner.checks import require_amount, require_choice
 from hpcai_kit.planner.clusters import GIB, preset, resized
 from hpcai_kit.planner.hardware import Cluster, Constants, Link
-from hpcai_kit.text_files import read_text
 
 FORMAT = 1
 _DEVICE = {  # key: the Device's field, and the key's unit

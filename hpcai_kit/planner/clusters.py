@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
 from hpcai_kit.planner import fitted
 from hpcai_kit.planner.checks import require_amount
 from hpcai_kit.planner.hardware import Cluster, Device, Link

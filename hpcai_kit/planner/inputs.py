@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
 from hpcai_kit.planner.cluster_file import read_cluster
 from hpcai_kit.planner.clusters import preset, resized
 from hpcai_kit.planner.hardware import Cluster

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
 from hpcai_kit.planner.checks import require_choice, require_count
 from hpcai_kit.planner.hardware import MOST_GPUS, Cluster
 from hpcai_kit.planner.models import Model

@@ -10,14 +10,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
+from hpcai_kit.base.text_files import read_text
 from hpcai_kit.planner.checks import require_choice
 from hpcai_kit.planner.clusters import preset, resized
 from hpcai_kit.planner.estimates import Estimate, estimate
 from hpcai_kit.planner.hardware import Cluster
 from hpcai_kit.planner.layouts import Layout
 from hpcai_kit.planner.models import Model
-from hpcai_kit.text_files import read_text
 
 MOST_MIB, MOST_ROWS = 16, 100_000
 REQUIRED = ("layers", "hidden", "heads", "vocab", "seq", "global_batch", "gpu")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from itertools import product
 from typing import Any
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
 from hpcai_kit.planner.checks import require_amount, require_choice, require_count
 from hpcai_kit.planner.estimates import Estimate, Estimator
 from hpcai_kit.planner.hardware import MOST_GPUS, Cluster

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
 from hpcai_kit.planner.checks import require_amount, require_choice
 from hpcai_kit.planner.estimates import Estimate, estimate
 from hpcai_kit.planner.hardware import Cluster

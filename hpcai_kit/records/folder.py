@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hpcai_kit.errors import KitError
-from hpcai_kit.records.files import Event, EventTail, append_event, read_json, write_json, write_whole
+from hpcai_kit.base.errors import KitError
+from hpcai_kit.base.files import Event, EventTail, append_event, read_json, write_json, write_whole
 
 FORMAT = 1
 _SPARE_BYTES = 32 * 1024

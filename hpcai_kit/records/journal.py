@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from hpcai_kit.records.files import Event, append_event
+from hpcai_kit.base.files import Event, append_event
 
 _path: Path | None = None
 

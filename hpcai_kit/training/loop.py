@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch.backends import cudnn
 
 from hpcai_kit import launcher
-from hpcai_kit.measure import Meter
 from hpcai_kit.measure.devices import uses_tf32
 from hpcai_kit.measure.gpu_speed import half_precision, has_tf32
+from hpcai_kit.measure.meter import Meter
 from hpcai_kit.records import emit, run_folder
 from hpcai_kit.training.batches import global_batches, load, pieces
 from hpcai_kit.training.blocks import batch_norms

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hpcai_kit.errors import NotFinite
+from hpcai_kit.base.errors import NotFinite
 from hpcai_kit.measure.clock import Clock, Moment
 from hpcai_kit.measure.torch_private import local_tensors
 from hpcai_kit.training.trainer import Trainer

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from hpcai_kit.errors import Refused
+from hpcai_kit.base.errors import Refused
 from hpcai_kit.measure.gpu_speed import has_tf32
 from hpcai_kit.training.activation_checkpointing import checkpoint_block, checkpoint_flat_layers
 from hpcai_kit.training.blocks import find_blocks, untied

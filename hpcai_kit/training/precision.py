@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
 from hpcai_kit.launcher import device as own_device
-from hpcai_kit.measure import standing_in
+from hpcai_kit.measure.meter import standing_in
 from hpcai_kit.measure.torch_private import cpu_attention_ops
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from hpcai_kit.errors import Refused
+from hpcai_kit.base.errors import Refused
 from hpcai_kit.measure.torch_private import is_fake, tensors_in
 from hpcai_kit.training.blocks import find_blocks
 from hpcai_kit.training.model_setup import build_model, seed_everything

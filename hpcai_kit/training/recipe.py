@@ -3,10 +3,10 @@
 import math
 from dataclasses import KW_ONLY, dataclass, replace
 
-from hpcai_kit.analysis.units import counted, parse_bytes
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.checks import require_amount, require_count
+from hpcai_kit.base.errors import UsageError
+from hpcai_kit.base.units import counted, parse_bytes
 from hpcai_kit.training.strategies import STRATEGIES, strategy_named
-from hpcai_kit.workloads.definition import require_count, require_positive
 
 CHOICES = {
     "strategy": ("auto", *STRATEGIES),
@@ -60,7 +60,7 @@ class Recipe:
             if not isinstance(getattr(self, name), bool):
                 raise UsageError(f"{name} must be True or False; got {getattr(self, name)!r}.")
         if self.clip is not None:
-            require_positive("clip", self.clip)
+            require_amount("clip", self.clip)
         if self.memory_budget is not None:
             object.__setattr__(self, "memory_budget", parse_bytes(self.memory_budget))
         if self.shard_ranks is not None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from hpcai_kit.errors import Refused, UsageError
+from hpcai_kit.base.errors import Refused, UsageError
 from hpcai_kit.measure.torch_private import is_fake, local_tensors, multiply_all
 from hpcai_kit.training.model_setup import (
     build_model,

@@ -1,30 +1,27 @@
 """The built-in workloads. To add one, give it a line in `BUILT_IN`."""
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+import pkgutil
+from collections.abc import Sequence
+from dataclasses import replace
 
-from hpcai_kit.errors import UsageError
-from hpcai_kit.workloads import bert, climate, dlrm, gpt
-from hpcai_kit.workloads.definition import Workload, require_count
-from hpcai_kit.workloads.squad import LENGTH
+from hpcai_kit.base.checks import require_count
+from hpcai_kit.base.errors import UsageError
+from hpcai_kit.workloads.definition import BuiltIn, Workload
 
-
-@dataclass(frozen=True)
-class BuiltIn:
-    make: Callable[..., Workload]  # of a size, the user's data or None, and the options that were given
-    sizes: dict[str, Any]  # "tiny", "small", "medium" and "large" at least; each has a width and a depth
-    options: tuple[str, ...] = ()
-    sequence: Callable[[Any], int] | None = None  # a transformer's tokens per sample, at a size
-
-
-BUILT_IN = {
-    "climate": BuiltIn(climate.climate, climate.SIZES, ("variable",), climate.sequence),
-    "gpt": BuiltIn(gpt.gpt, gpt.SIZES, sequence=gpt.sequence),
-    "bert": BuiltIn(bert.bert, bert.SIZES, sequence=lambda size: LENGTH),
-    "dlrm": BuiltIn(dlrm.dlrm, dlrm.SIZES, ("label", "categories", "ignore")),
+BUILT_IN = {  # each module has a `BUILT_IN`, and is imported on first use
+    "climate": "hpcai_kit.workloads.climate",
+    "gpt": "hpcai_kit.workloads.gpt",
+    "bert": "hpcai_kit.benchmark.bert",
+    "dlrm": "hpcai_kit.dlrm.model",
 }
+
+
+def built_in_named(name: str) -> BuiltIn:
+    if not isinstance(name, str) or name not in BUILT_IN:
+        raise UsageError(f"There is no workload named {name!r}. Choose from: {', '.join(BUILT_IN)}.")
+    found: BuiltIn = pkgutil.resolve_name(f"{BUILT_IN[name]}:BUILT_IN")
+    return found
 
 
 def workload(
@@ -50,9 +47,7 @@ def workload(
         loss = climate.loss(model, climate.batch())  # or batches from DataLoader(climate.data)
         climate.evaluate(model)                      # {"rmse": ..., "bicubic_rmse": ...}
     """
-    if not isinstance(name, str) or name not in BUILT_IN:
-        raise UsageError(f"There is no workload named {name!r}. Choose from: {', '.join(BUILT_IN)}.")
-    built_in = BUILT_IN[name]
+    built_in = built_in_named(name)
     if size not in built_in.sizes:
         raise UsageError(f"{name} has no size {size!r}. Choose from: {', '.join(built_in.sizes)}.")
     shape = {key: value for key, value in (("width", width), ("depth", depth)) if value is not None}
@@ -62,6 +57,6 @@ def workload(
     options = {key: value for key, value in given.items() if value is not None}
     for key in options:
         if key not in built_in.options:
-            owners = " and ".join(other for other, entry in BUILT_IN.items() if key in entry.options)
+            owners = " and ".join(other for other in BUILT_IN if key in built_in_named(other).options)
             raise UsageError(f"`{key}` belongs to {owners}, not to {name}.")
     return built_in.make(replace(built_in.sizes[size], **shape), data, **options)

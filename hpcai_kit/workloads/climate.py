@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hpcai_kit.errors import UsageError
-from hpcai_kit.workloads.definition import Batch, Scores, Source, Workload, one_file
+from hpcai_kit.base.errors import UsageError
+from hpcai_kit.workloads.definition import Batch, BuiltIn, Scores, Source, Workload, one_file
 from hpcai_kit.workloads.fields import FACTOR, Fields, met_office_fields, user_fields
 from hpcai_kit.workloads.transformer import Block, Size
 
@@ -134,3 +134,6 @@ def climate(size: Size, data: Source, variable: str | None = None) -> Workload:
         report=partial(report, fields.scale),
         maps=partial(maps, fields.scale, fields.quantity, fields.units),
     )
+
+
+BUILT_IN = BuiltIn(climate, SIZES, ("variable",), sequence)

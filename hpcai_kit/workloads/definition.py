@@ -1,6 +1,5 @@
 """What is trained: a model, its data and its loss. Nothing here knows about ranks."""
 
-import math
 import os
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset, default_collate
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.checks import require_amount, require_count
+from hpcai_kit.base.errors import UsageError
 from hpcai_kit.workloads.weighting import TargetCounter, Weighting, find_weighting, weighted_loss
 
 Batch = Any  # what `collate` makes of a list of samples: tensors, in tuples, lists or dictionaries
@@ -80,7 +80,7 @@ class Workload:
             _require_samples("held_out", self.held_out)
         require_count("batch_size", self.batch_size)
         require_count("steps", self.steps)
-        require_positive("lr", self.lr)
+        require_amount("lr", self.lr)
 
     def __repr__(self) -> str:
         held_out = "" if self.held_out is None else f", {len(self.held_out):,} held out"
@@ -90,7 +90,7 @@ class Workload:
     def built_in(self) -> bool:
         """Whether the model and the loss are the kit's own, which the tests show to be safe to split."""
         functions = (getattr(function, "func", function) for function in (self.model, self.loss))
-        return all(str(getattr(f, "__module__", "")).startswith("hpcai_kit.workloads.") for f in functions)
+        return all(str(getattr(f, "__module__", "")).startswith("hpcai_kit.") for f in functions)
 
     def batch(self, size: int | None = None, *, start: int = 0) -> Batch:
         """`size` samples in order from `start`, wrapping around at the end of the data."""
@@ -151,6 +151,17 @@ class Workload:
         return self.report(join_scores(parts))
 
 
+@dataclass(frozen=True)
+class BuiltIn:
+    """A family of workloads that `hk.workload` knows by name."""
+
+    make: Callable[..., Workload]  # of a size, the user's data or None, and the options that were given
+    sizes: dict[str, Any]  # "tiny", "small", "medium" and "large" at least; each has a width and a depth
+    options: tuple[str, ...] = ()
+    sequence: Callable[[Any], int] | None = None  # a transformer's tokens per sample, at a size
+    data_sets: tuple[str, ...] = ()  # the names of its other built-in data, which saved weights may be for
+
+
 def join_scores(parts: list[Scores]) -> Scores:
     """All samples' scores. Weighted losses are scaled so that their plain mean is the weighted mean."""
     scores = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
@@ -209,16 +220,6 @@ def one_file(data: Source) -> Path | None:
             f"{path} is a folder; give one file." if path.is_dir() else f"There is no file {path}."
         )
     return path
-
-
-def require_count(name: str, value: object, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise UsageError(f"{name} must be a whole number, at least {least}; got {value!r}.")
-
-
-def require_positive(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise UsageError(f"{name} must be a number above zero; got {value!r}.")
 
 
 def _require_samples(name: str, data: Any) -> None:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
 from hpcai_kit.workloads.netcdf import MapSeries
 
 FACTOR = 4  # a coarse cell is the mean of 4 x 4 fine ones

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hpcai_kit.workloads.definition import Batch, Scores, Source, Workload, one_file
+from hpcai_kit.workloads.definition import Batch, BuiltIn, Scores, Source, Workload, one_file
 from hpcai_kit.workloads.text import passages
 from hpcai_kit.workloads.transformer import Block, Size, heads_for
 
@@ -82,3 +82,6 @@ def gpt(size: Size, data: Source) -> Workload:
         held_out=held_out,
         score=score,
     )
+
+
+BUILT_IN = BuiltIn(gpt, SIZES, sequence=sequence)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
 
 # How each axis is recognised: by its name, or by its CF `standard_name`, `axis` or `units`.
 _AXES = {

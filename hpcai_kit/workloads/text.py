@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from hpcai_kit.errors import UsageError
-from hpcai_kit.text_files import UTF8, encoding_of, read_start
+from hpcai_kit.base.errors import UsageError
+from hpcai_kit.base.text_files import UTF8, encoding_of, read_start
 
 IN_MEMORY_BYTES = 2**24  # a longer file is read sample by sample, as it is stored
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
 from hpcai_kit.measure.torch_private import intercept
 
 _MEAN = 1  # torch's number for reduction="mean"

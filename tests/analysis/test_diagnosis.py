@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from torch.nn.parallel import DistributedDataParallel
 
 import hpcai_kit as hk
-from hpcai_kit.analysis.diagnosis import CAUSES
+from hpcai_kit.base.files import append_event
+from hpcai_kit.diagnosis.findings import CAUSES
 from hpcai_kit.measure import telemetry
 from hpcai_kit.records import Outcome, RunInfo, RunRecord
-from hpcai_kit.records.files import append_event
 from tests.nvml_stand_in import Device, Library
 
 BEGAN = 1_000_000.0

@@ -2,8 +2,8 @@
 
 import pytest
 
-from hpcai_kit.analysis import summarize_events
 from hpcai_kit.course import schedules
+from hpcai_kit.measure.summarize import summarize_events
 
 
 def step_of(stage, done, stages, all_reduce):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hpcai_kit as hk
-from hpcai_kit.analysis.diagnosis import smi_log
+from hpcai_kit.diagnosis import smi_log
 
 UNITS = {
     "utilization.gpu": "%",

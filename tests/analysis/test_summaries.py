@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hpcai_kit as hk
-from hpcai_kit.analysis import Summary, summarize_events
-from hpcai_kit.analysis.compare import loss_gap, scaling_curves
-from hpcai_kit.analysis.units import format_bytes, parse_bytes
+from hpcai_kit.base.units import format_bytes, parse_bytes
+from hpcai_kit.measure.compare import loss_gap, scaling_curves
+from hpcai_kit.measure.summarize import summarize_events
+from hpcai_kit.measure.summary import Summary
 
 
 def step(number, seconds, samples=4, loss=1.0):

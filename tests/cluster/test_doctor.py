@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hpcai_kit as hk
-from hpcai_kit.experiments.doctor import examine
+from hpcai_kit.doctor.examine import examine
 from hpcai_kit.launcher.drafting import draft
 
 pytestmark = pytest.mark.cluster

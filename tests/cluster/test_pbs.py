@@ -13,7 +13,7 @@ import pytest
 import submitit
 
 import hpcai_kit as hk
-from hpcai_kit.experiments.doctor import examine
+from hpcai_kit.doctor.examine import examine
 
 ROOT = Path(__file__).parents[2]
 pytestmark = [

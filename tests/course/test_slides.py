@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from hpcai_kit.base.errors import KitError, UsageError
 from hpcai_kit.course import slides
 from hpcai_kit.course.workspace import select
-from hpcai_kit.errors import KitError, UsageError
 
 ROOT = Path(__file__).parents[2]
 

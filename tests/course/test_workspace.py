@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 
+from hpcai_kit.base.errors import UsageError
 from hpcai_kit.course import workspace
-from hpcai_kit.errors import UsageError
 
 ROOT = Path(__file__).parents[2]
 

@@ -29,7 +29,7 @@ NEEDED_BY_TESTS = "pytest pytest_timeout xdist hypothesis scipy sklearn transfor
 def record(name, out):
     """One experiment: its table, its plot and its recording."""
     import hpcai_kit as hk
-    from hpcai_kit.analysis.describe import baseline
+    from hpcai_kit.measure.describe import baseline
 
     kind, _, workload = name.partition("-")
     if kind == "scaling":

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pynvml
 import pytest
 
-from hpcai_kit.experiments import doctor
-from hpcai_kit.experiments.doctor import machine
+from hpcai_kit.doctor import examine as doctor
+from hpcai_kit.doctor import machine
 
 HEALTHY = machine.Facts(
     "gpu1", "3.12.1", "2.13.0+cu128", ("nccl", "gloo"), "12.8", "550.54", "12.4", None, 2, ("L40S", "L40S")

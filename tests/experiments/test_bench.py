@@ -16,10 +16,10 @@ from torch.utils.data import TensorDataset
 from typer.testing import CliRunner
 
 import hpcai_kit as hk
-from hpcai_kit.analysis.bench.from_run import report_of
-from hpcai_kit.analysis.bench.report import DeviceRow, Repeat, Report, Spread
+from hpcai_kit.benchmark import largest
+from hpcai_kit.benchmark.from_run import report_of
+from hpcai_kit.benchmark.report import DeviceRow, Repeat, Report, Spread
 from hpcai_kit.cli import app
-from hpcai_kit.experiments.bench import largest
 from hpcai_kit.measure import telemetry
 from hpcai_kit.records import RunRecord, emit
 from tests.nvml_stand_in import Device, Library

@@ -8,10 +8,10 @@ from typer.testing import CliRunner
 import hpcai_kit as hk
 from hpcai_kit import planner
 from hpcai_kit.cli import app
-from hpcai_kit.experiments.calibration import Calibration
-from hpcai_kit.experiments.calibration.describing import model_of
-from hpcai_kit.experiments.calibration.probes import IN_A_ROW, SIZES, stacks
-from hpcai_kit.experiments.calibration.solving import predicted_s, solve
+from hpcai_kit.planner.calibration import Calibration
+from hpcai_kit.planner.calibration.describing import model_of
+from hpcai_kit.planner.calibration.probes import IN_A_ROW, SIZES, stacks
+from hpcai_kit.planner.calibration.solving import predicted_s, solve
 from hpcai_kit.planner.hardware import Constants, Device, Link
 
 COSTS = {

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 import hpcai_kit as hk
-from hpcai_kit.experiments.contest import Result
-from hpcai_kit.records.results import Hardware, Score, read_results, write_result
-from hpcai_kit.workloads import dlrm
+from hpcai_kit.dlrm import model as dlrm
+from hpcai_kit.dlrm.contest import Result
+from hpcai_kit.dlrm.contest.results import Hardware, Score, read_results, write_result
 
 LAPTOP = Hardware("A processor", "cpu", 2, 1, "local")
 

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import hpcai_kit as hk
-from hpcai_kit.experiments import ladder, sizing
 from hpcai_kit.launcher import Placement, Site
 from hpcai_kit.measure.gpu_speed import Gpu
+from hpcai_kit.savings import ladder
+from hpcai_kit.training import sizing
 
 T4 = Gpu("T4", 15 * 2**30, "fp16", False, 5e12, 30e12)
 V100 = Gpu("V100", 32 * 2**30, "fp16", False, 14e12, 90e12)

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 import hpcai_kit as hk
-from hpcai_kit.analysis.telemetry import read_telemetry
 from hpcai_kit.launcher import gpu_check
+from hpcai_kit.measure.telemetry.reading import read_telemetry
 from hpcai_kit.measure.torch_private import flight_recorder, replaced
 
 

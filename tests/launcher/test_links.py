@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hpcai_kit as hk
-from hpcai_kit.analysis.links import COLLECTIVES, Curve, nccl_transport
+from hpcai_kit.backends.fit import COLLECTIVES, Curve, nccl_transport
 
 SIZES = [4**power for power in range(2, 14)]
 

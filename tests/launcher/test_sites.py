@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hpcai_kit as hk
+from hpcai_kit.base.units import parse_memory, parse_time
 from hpcai_kit.launcher import hardware, place, sites
-from hpcai_kit.launcher.units import parse_memory, parse_time
 
 CLUSTER = """\
 # Zürich

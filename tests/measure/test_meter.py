@@ -11,9 +11,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hpcai_kit as hk
-from hpcai_kit.measure import standing_in
 from hpcai_kit.measure.clock import Clock
 from hpcai_kit.measure.devices import peak_flops
+from hpcai_kit.measure.meter import standing_in
 
 WIDTH, BATCH = 32, 256
 PARAMETERS = 3 * (WIDTH * WIDTH + WIDTH)

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import hpcai_kit as hk
-from hpcai_kit.analysis import summaries
+from hpcai_kit.measure.summarize import summaries
 
 WIDTH, LAYERS, LATE = 64, 4, 0.05
 BYTES = 4 * LAYERS * (WIDTH * WIDTH + WIDTH)

@@ -8,9 +8,9 @@ import pytest
 import torch.distributed as dist
 
 import hpcai_kit as hk
-from hpcai_kit.analysis.telemetry import Power, RankTelemetry, mean_power, read_telemetry
 from hpcai_kit.measure import telemetry
 from hpcai_kit.measure.telemetry import cpu, gpu, package, sampler
+from hpcai_kit.measure.telemetry.reading import Power, RankTelemetry, mean_power, read_telemetry
 from hpcai_kit.records import RunInfo, RunRecord
 from tests.nvml_stand_in import Device, Library
 

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
+from hpcai_kit.base.errors import KitError, UsageError
 from hpcai_kit.cli import app
-from hpcai_kit.errors import KitError, UsageError
 from hpcai_kit.planner import Cluster, Layout, Model, astra, estimate
 from hpcai_kit.planner.astra import chakra
 from hpcai_kit.planner.astra.program import pipeline_order

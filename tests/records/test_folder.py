@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hpcai_kit as hk
+from hpcai_kit.base.files import append_event
 from hpcai_kit.records import Outcome, RunInfo, RunRecord
-from hpcai_kit.records.files import append_event
 
 
 @pytest.fixture

@@ -16,11 +16,11 @@ from torch.utils.data import TensorDataset
 
 import hpcai_kit as hk
 from hpcai_kit import planner
-from hpcai_kit.analysis.bench.report import Report
+from hpcai_kit.benchmark.report import Report
+from hpcai_kit.dlrm.contest.results import read_results
+from hpcai_kit.dlrm.data.rows import read_table
 from hpcai_kit.planner.astra.exporting import export
 from hpcai_kit.planner.cluster_file import cluster_toml
-from hpcai_kit.records.results import read_results
-from hpcai_kit.workloads.tabular.rows import read_table
 
 
 def line():

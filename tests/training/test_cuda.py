@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import hpcai_kit as hk
+from hpcai_kit.dlrm.lazy_adamw import LazyAdamW
 from hpcai_kit.training.batches import load, pieces
-from hpcai_kit.training.strategies.lazy_adamw import LazyAdamW
 from hpcai_kit.training.trainer import Trainer
 
 pytestmark = pytest.mark.gpu

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import hpcai_kit as hk
-from hpcai_kit.experiments.scaling import doubling
 from hpcai_kit.launcher import Placement
+from hpcai_kit.savings.scaling import doubling
 from hpcai_kit.training.batches import global_batches, pieces
 from hpcai_kit.training.blocks import find_blocks
 

@@ -13,17 +13,17 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import hpcai_kit as hk
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
+from hpcai_kit.dlrm import model as dlrm
+from hpcai_kit.dlrm.lazy_adamw import LazyAdamW
+from hpcai_kit.dlrm.tables import assign, place_tables
 from hpcai_kit.training.batches import global_batches, load, pieces
 from hpcai_kit.training.checkpoints import state
 from hpcai_kit.training.checkpoints.resuming import Checkpoints, newest_checkpoint
 from hpcai_kit.training.checkpoints.save_timer import Saving
 from hpcai_kit.training.evaluation import evaluate
 from hpcai_kit.training.loss_curve import LossCurve
-from hpcai_kit.training.strategies.lazy_adamw import LazyAdamW
-from hpcai_kit.training.strategies.tables import assign, place_tables
 from hpcai_kit.training.trainer import Trainer
-from hpcai_kit.workloads import dlrm
 
 FIVE = (3, 50, 7, 20, 11)  # rows of each table
 CLIP = 1e-3

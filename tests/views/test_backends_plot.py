@@ -6,9 +6,9 @@ from itertools import pairwise
 import pytest
 from matplotlib.text import Text
 
-from hpcai_kit.analysis.links import Curve
-from hpcai_kit.errors import UsageError
-from hpcai_kit.views.plots.backends import plot_backends
+from hpcai_kit.backends.fit import Curve
+from hpcai_kit.backends.plot import plot_backends
+from hpcai_kit.base.errors import UsageError
 
 MIB = 2**20
 USUAL = [4**power for power in range(4, 13)]

@@ -8,8 +8,8 @@ import torch
 from matplotlib.text import Text
 
 import hpcai_kit as hk
-from hpcai_kit.analysis import Summary
-from hpcai_kit.views.tables import html_table, text_table
+from hpcai_kit.measure.summary import Summary
+from hpcai_kit.measure.table import html_table, text_table
 
 MIB = 2**20
 HOSTILE = r"<b>$\nonsense{$ & co"

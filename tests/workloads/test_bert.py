@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hpcai_kit as hk
-from hpcai_kit.workloads import squad
+from hpcai_kit.benchmark import squad
 
 FILLER = "Ranks wait at the barrier. " * 100  # 600 tokens
 PASSAGE = f"The café has seven nodes. {FILLER}Its network is a fat tree."

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 import hpcai_kit as hk
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
+from hpcai_kit.dlrm.model import pairwise_dots
 from hpcai_kit.workloads.auc import auc
-from hpcai_kit.workloads.dlrm import pairwise_dots
 
 SCORES = st.one_of(st.integers(-2, 2).map(float), st.floats(-1e6, 1e6))  # ties are common
 

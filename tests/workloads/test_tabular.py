@@ -17,8 +17,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from hpcai_kit.errors import UsageError
-from hpcai_kit.workloads.tabular import cache, collate, convert, delimited, flights, generated, open_table
+from hpcai_kit.base.errors import UsageError
+from hpcai_kit.dlrm.data import cache, collate, convert, delimited, flights, generated, open_table
 
 HEADER = "user,price,town,clicked"
 TOWNS = ["Leeds", "Besançon", "York"]

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hpcai_kit.analysis.units import format_bytes, format_seconds
+from hpcai_kit.base.units import format_bytes, format_seconds
 from hpcai_kit.course.tasks import Mistake, Task
-from hpcai_kit.measure import Meter
+from hpcai_kit.measure.meter import Meter
 
 
 def _number(answer: Any) -> float:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hpcai_kit.course.judging import on_ranks
 from hpcai_kit.course.tasks import Mistake, Task
-from hpcai_kit.measure import Meter
+from hpcai_kit.measure.meter import Meter
 
 ERRORS = [[1.0, 2.0, 3.0, 4.0, 5.0], [10.0, 20.0], [60.0]]  # by rank: unequal shares of a test set
 

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import TensorDataset
 
-from hpcai_kit.analysis.units import counted
+from hpcai_kit.base.units import counted
 from hpcai_kit.course.judging import on_ranks
 from hpcai_kit.course.tasks import Mistake, Task
-from hpcai_kit.experiments.gradients import compare_gradients
-from hpcai_kit.measure import Meter
+from hpcai_kit.measure.meter import Meter
 from hpcai_kit.measure.torch_private import replaced
+from hpcai_kit.training.gradient_check.compare import compare_gradients
 from hpcai_kit.workloads import Workload
 
 _WIDTH, _BUCKET_BYTES = 16, 2000

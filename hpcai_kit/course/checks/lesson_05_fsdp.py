@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from hpcai_kit.analysis import Summary
 from hpcai_kit.course.checks.stack import Stack, close, gradient_of, noise, plain_gradient, samples
 from hpcai_kit.course.judging import on_ranks
 from hpcai_kit.course.tasks import Mistake, Task
-from hpcai_kit.measure import Meter
+from hpcai_kit.measure.meter import Meter
+from hpcai_kit.measure.summary import Summary
 
 _SHARDED_BYTES = (0, 8, 12, 16)  # by stage, of a parameter's 16
 _STAGES = (

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from hpcai_kit.course.checks.stack import Stack, close, gradient_of, joined, plain_gradient, samples
 from hpcai_kit.course.judging import on_ranks
 from hpcai_kit.course.tasks import Mistake, Task
-from hpcai_kit.measure import Meter
+from hpcai_kit.measure.meter import Meter
 
 ROUNDING = 0.05  # how far bf16 may take a gradient from fp32's
 _NO_MASTER = "The weights are no longer in fp32, so small updates would be rounded away."

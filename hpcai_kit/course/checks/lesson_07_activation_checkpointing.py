@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hpcai_kit.course.checks.stack import Stack, close, gradient_of, noise, plain_gradient, samples
 from hpcai_kit.course.tasks import Mistake, Task
-from hpcai_kit.measure import Meter
+from hpcai_kit.measure.meter import Meter
 
 
 def _through(block: nn.Module, call: Callable[..., Any]) -> tuple[Tensor, Tensor, float]:

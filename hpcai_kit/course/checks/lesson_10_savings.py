@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from hpcai_kit.analysis.units import format_bytes
+from hpcai_kit.base.errors import UsageError
+from hpcai_kit.base.units import format_bytes
 from hpcai_kit.course.checks.stack import Stack, close, joined, noise, samples
 from hpcai_kit.course.judging import on_ranks
 from hpcai_kit.course.tasks import Mistake, Task
-from hpcai_kit.errors import UsageError
-from hpcai_kit.experiments.ladder import FEWEST_STEPS, ladder
+from hpcai_kit.savings.ladder import FEWEST_STEPS, ladder
 from hpcai_kit.training import Recipe
 from hpcai_kit.workloads import Workload, workload
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hpcai_kit.course.judging import on_ranks
 from hpcai_kit.course.tasks import Mistake, Task
-from hpcai_kit.measure import Meter
+from hpcai_kit.measure.meter import Meter
 
 LINKS = [
     (0.002, 10.0, 4_000_000, 8),

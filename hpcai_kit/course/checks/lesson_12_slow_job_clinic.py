@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from hpcai_kit.analysis.diagnosis import CAUSES
 from hpcai_kit.course.clinic import FAULTS
 from hpcai_kit.course.judging import on_ranks
 from hpcai_kit.course.tasks import Mistake, Task
-from hpcai_kit.measure import Meter
+from hpcai_kit.diagnosis.findings import CAUSES
+from hpcai_kit.measure.meter import Meter
 
 STEPS = [  # each rank's seconds of loading and of computing
     ([0.01, 0.01, 0.01, 0.01], [0.20, 0.21, 0.45, 0.19]),

@@ -7,8 +7,8 @@ from numbers import Real
 from typing import Any
 
 from hpcai_kit import planner
+from hpcai_kit.base.errors import UsageError
 from hpcai_kit.course.tasks import Mistake, Task
-from hpcai_kit.errors import UsageError
 from hpcai_kit.planner import Estimate, Layout
 
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from hpcai_kit.course.checks.stack import close, noise
 from hpcai_kit.course.judging import on_ranks
 from hpcai_kit.course.tasks import Mistake, Task
-from hpcai_kit.experiments.contest import Contest
+from hpcai_kit.dlrm.contest import Contest
+from hpcai_kit.dlrm.tables import assign
 from hpcai_kit.launcher import RunFailed
 from hpcai_kit.measure import torch_private
-from hpcai_kit.training.strategies.tables import assign
 from hpcai_kit.workloads.auc import auc
 
 FLIGHTS = [7, 19, 16, 3, 104, 4037, 5706, 133, 312, 1141, 206, 26576, 7926, 16396]  # each table's rows

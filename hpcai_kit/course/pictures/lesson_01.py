@@ -5,10 +5,10 @@ from statistics import median
 
 from matplotlib.figure import Figure
 
-from hpcai_kit.analysis.describe import origin
-from hpcai_kit.analysis.units import format_bytes, format_seconds
+from hpcai_kit.base.units import format_bytes, format_seconds
 from hpcai_kit.course.pictures.memory_bars import stacked_bars
-from hpcai_kit.views.plots import look
+from hpcai_kit.measure.describe import origin
+from hpcai_kit.measure.plots import look
 
 _DEVICE_BYTES = 80 * 2**30
 # What a block saves for each token, in widths: the inputs of two norms (2) and of the layers after them (2),

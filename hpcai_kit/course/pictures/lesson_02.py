@@ -9,8 +9,8 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from hpcai_kit.analysis.describe import origin
-from hpcai_kit.views.plots import look
+from hpcai_kit.measure.describe import origin
+from hpcai_kit.measure.plots import look
 
 SHARED = ("forward", "backward")  # in every other phase, only the first device has anything to compute
 _COLOURS = {

@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from hpcai_kit.analysis.describe import origin
-from hpcai_kit.analysis.units import format_bytes, format_seconds
-from hpcai_kit.experiments.launching import Run
-from hpcai_kit.views.plots import look
+from hpcai_kit.base.units import format_bytes, format_seconds
+from hpcai_kit.launcher.runs import Run
+from hpcai_kit.measure.describe import origin
+from hpcai_kit.measure.plots import look
 
 _RANK_COLOURS = (look.BLUE, look.ORANGE, look.GREEN, look.PINK)
 

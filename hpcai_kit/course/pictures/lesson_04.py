@@ -7,10 +7,10 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from hpcai_kit.analysis.compare import loss_gap
-from hpcai_kit.analysis.describe import collect
-from hpcai_kit.analysis.units import counted, format_seconds
-from hpcai_kit.views.plots import look
+from hpcai_kit.base.units import counted, format_seconds
+from hpcai_kit.measure.compare import loss_gap
+from hpcai_kit.measure.describe import collect
+from hpcai_kit.measure.plots import look
 
 _GRADIENTS_MIB, _LATENCY_S = 400, 100e-6
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from hpcai_kit.views.plots import look
+from hpcai_kit.measure.plots import look
 
 # As powers of two: fp16 rounds to zero below the first, loses digits below the second, and ends at the third.
 _ZERO, _NORMAL, _INFINITE = -25, -14, 16

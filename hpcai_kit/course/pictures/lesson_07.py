@@ -4,7 +4,7 @@ import math
 
 from matplotlib.figure import Figure
 
-from hpcai_kit.views.plots import look
+from hpcai_kit.measure.plots import look
 
 
 def held_at_peak(blocks: int, saved_per_block: int, size: int) -> tuple[int, int]:

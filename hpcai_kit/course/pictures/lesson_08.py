@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from hpcai_kit.analysis.units import counted, format_seconds, number
-from hpcai_kit.views.plots import look
+from hpcai_kit.base.units import counted, format_seconds, number
+from hpcai_kit.measure.plots import look
 
 GPUS, CORES = 4, 32  # of one node
 _COLOURS = (look.BLUE, look.ORANGE, look.GREEN, look.PINK)

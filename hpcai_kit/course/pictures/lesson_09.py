@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from hpcai_kit.views.plots import look
+from hpcai_kit.measure.plots import look
 
 _COLOURS = (look.BLUE, look.GREEN, look.ORANGE, look.RED)  # the last curve is the first of these
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 from matplotlib.figure import Figure
 
 from hpcai_kit import planner
-from hpcai_kit.analysis import Summary
 from hpcai_kit.course.pictures.memory_bars import stacked_bars
-from hpcai_kit.views.plots import plot_savings
+from hpcai_kit.measure.summary import Summary
+from hpcai_kit.savings.plots.savings import plot_savings
 
 _BLOCKS, _SAVED_PER_BLOCK = 24, 16  # a transformer block saves about 16 tensors the size of its input
 

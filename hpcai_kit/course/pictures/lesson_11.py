@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from hpcai_kit.analysis.describe import origin
-from hpcai_kit.analysis.units import number
-from hpcai_kit.experiments.launching import Run
-from hpcai_kit.views.plots import look
+from hpcai_kit.base.units import number
+from hpcai_kit.launcher.runs import Run
+from hpcai_kit.measure.describe import origin
+from hpcai_kit.measure.plots import look
 
 _LATENCY_S, _RANKS, _BUSY = 100e-6, 16, 0.8
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from hpcai_kit.views.plots import look
+from hpcai_kit.measure.plots import look
 
 
 def share_waiting(ranks: int, variation: float) -> float:

@@ -5,8 +5,8 @@ from statistics import fmean, median
 
 from matplotlib.figure import Figure
 
-from hpcai_kit.analysis.describe import origin
-from hpcai_kit.views.plots import look
+from hpcai_kit.measure.describe import origin
+from hpcai_kit.measure.plots import look
 
 System = Mapping[str, float]  # "rate", "gpus" and "rated_w"
 

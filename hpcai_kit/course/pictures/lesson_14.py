@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from hpcai_kit.analysis.describe import collect
-from hpcai_kit.analysis.pipeline import ideal_bubble
 from hpcai_kit.course import schedules
-from hpcai_kit.views.plots import look
+from hpcai_kit.measure.describe import collect
+from hpcai_kit.measure.pipeline import ideal_bubble
+from hpcai_kit.measure.plots import look
 
 Schedule = Callable[[int, int, int], Sequence[schedules.Pass]]
 _PHASES = {"F": "forward", "B": "backward"}

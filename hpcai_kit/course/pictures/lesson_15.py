@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
-from hpcai_kit.analysis import Summary
-from hpcai_kit.analysis.units import byte_unit, time_unit
+from hpcai_kit.base.units import byte_unit, time_unit
+from hpcai_kit.measure.plots import look
+from hpcai_kit.measure.summary import Summary
 from hpcai_kit.planner import Estimate
-from hpcai_kit.views.plots import look
 
 
 @look.styled()

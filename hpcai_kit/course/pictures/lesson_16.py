@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from hpcai_kit.experiments.contest import Result
-from hpcai_kit.views.plots import look
+from hpcai_kit.dlrm.contest import Result
+from hpcai_kit.measure.plots import look
 
 COLOURS = [look.MUTED, look.BLUE, look.ORANGE, look.GREEN, look.RED, look.PINK]
 TABLES = 14  # as the flights have

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from matplotlib.figure import Figure
 
-from hpcai_kit.analysis.units import byte_unit, format_bytes
-from hpcai_kit.views.plots import look
+from hpcai_kit.base.units import byte_unit, format_bytes
+from hpcai_kit.measure.plots import look
 
 
 @look.styled()

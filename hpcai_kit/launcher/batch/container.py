@@ -4,7 +4,7 @@ import os
 import shlex
 import sys
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
 from hpcai_kit.launcher.sites import Site
 from hpcai_kit.records import RunRecord
 

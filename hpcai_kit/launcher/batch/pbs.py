@@ -5,7 +5,8 @@ import shutil
 
 import submitit
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
+from hpcai_kit.base.units import parse_time
 from hpcai_kit.launcher.batch import pbs_states
 from hpcai_kit.launcher.batch.container import python_command
 from hpcai_kit.launcher.batch.pbs_executor import PbsExecutor
@@ -13,7 +14,6 @@ from hpcai_kit.launcher.batch.queue import Entry, ask
 from hpcai_kit.launcher.batch.scheduler import BatchScheduler, cores_per_node, hiding, job_name, set_up_lines
 from hpcai_kit.launcher.node import mpi_commands
 from hpcai_kit.launcher.sites import Site
-from hpcai_kit.launcher.units import parse_time
 from hpcai_kit.records import RunInfo, RunRecord
 
 # mpiexec gives this value to every node. A job that PBS runs again keeps its id, so that would not do.

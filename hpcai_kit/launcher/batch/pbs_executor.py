@@ -18,12 +18,12 @@ from typing import Any
 
 from submitit.core import core, job_environment, utils
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
+from hpcai_kit.base.files import write_whole
 from hpcai_kit.launcher.batch import pbs_states
 from hpcai_kit.launcher.batch.queue import Queue
 from hpcai_kit.launcher.environment import as_script
 from hpcai_kit.launcher.node import mpi_commands
-from hpcai_kit.records.files import write_whole
 
 _SET_BY_PBS = re.compile(r"PBS_\w+|ENVIRONMENT|HOSTNAME|NCPUS|OMP_NUM_THREADS|TMPDIR|PWD|SHLVL|_")
 _EVERY_VARIABLE = " $(compgen -e | sed 's/^/-x /')"

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import submitit
 
-from hpcai_kit.errors import KitError, UsageError
+from hpcai_kit.base.errors import KitError, UsageError
 from hpcai_kit.launcher.batch.queue import Entry, Queue, try_command
 from hpcai_kit.launcher.node.job_server import serve_job
 from hpcai_kit.launcher.node.mpi_commands import OF_A_TASK

@@ -6,12 +6,12 @@ from typing import Any
 
 import submitit
 
+from hpcai_kit.base.units import parse_time
 from hpcai_kit.launcher.batch import slurm_states
 from hpcai_kit.launcher.batch.container import python_command
 from hpcai_kit.launcher.batch.queue import Entry, ask, forgotten
 from hpcai_kit.launcher.batch.scheduler import BatchScheduler, cores_per_node, job_name, set_up_lines
 from hpcai_kit.launcher.sites import Site
-from hpcai_kit.launcher.units import parse_time
 from hpcai_kit.records import RunInfo, RunRecord
 
 

@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
+from hpcai_kit.base.text_files import read_text
 from hpcai_kit.launcher import site_file
 from hpcai_kit.launcher.batch.queue import ask
 from hpcai_kit.launcher.drafting import from_script, from_sinfo
-from hpcai_kit.text_files import read_text
 
 _COMMENTS = {
     "nodes": "how many a lesson uses",

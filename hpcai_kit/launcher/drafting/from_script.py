@@ -4,10 +4,10 @@ import re
 import shlex
 from typing import Any
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
+from hpcai_kit.base.units import parse_memory
 from hpcai_kit.launcher.drafting.slurm_forms import gpu_keys, read_gpus
 from hpcai_kit.launcher.environment import is_secret
-from hpcai_kit.launcher.units import parse_memory
 
 _SHORT = {
     **{"A": "account", "p": "partition", "q": "qos", "N": "nodes", "n": "ntasks", "c": "cpus-per-task"},

@@ -5,9 +5,9 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
+from hpcai_kit.base.units import parse_time
 from hpcai_kit.launcher.drafting.slurm_forms import count_hosts, gpu_keys, read_gpus
-from hpcai_kit.launcher.units import parse_time
 
 FORMAT = "%P|%l|%m|%G|%t|%N|%c"
 _OUT_OF_SERVICE = ("down", "drain", "drng", "fail", "maint", "inval", "unk", "futr")

@@ -5,11 +5,11 @@ import re
 import signal
 import time
 
-from hpcai_kit.analysis.units import spell_ranks
+from hpcai_kit.base.files import read_json
+from hpcai_kit.base.units import spell_ranks
 from hpcai_kit.launcher.node import tracebacks
 from hpcai_kit.launcher.output import last_lines
 from hpcai_kit.records import Event, Outcome, RunRecord
-from hpcai_kit.records.files import read_json
 
 DISK_FULL_EXIT = 228  # how a rank that cannot write says so
 

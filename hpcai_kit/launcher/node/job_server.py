@@ -11,14 +11,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from hpcai_kit.analysis.units import spell_time
-from hpcai_kit.errors import KitError
+from hpcai_kit.base.errors import KitError
+from hpcai_kit.base.files import EventTail, read_json
+from hpcai_kit.base.units import spell_time
 from hpcai_kit.launcher import schedulers
 from hpcai_kit.launcher.node.mpi_step import supervisor_for
 from hpcai_kit.launcher.node.processes import Forker, Spawner, make_starter
 from hpcai_kit.launcher.node.supervisor import Supervisor
 from hpcai_kit.records import Outcome, RunRecord, pause_after
-from hpcai_kit.records.files import EventTail, read_json
 
 if TYPE_CHECKING:
     from hpcai_kit.launcher.batch.scheduler import BatchScheduler

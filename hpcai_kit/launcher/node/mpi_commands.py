@@ -7,7 +7,7 @@ import subprocess
 import sys
 from importlib.util import find_spec
 
-from hpcai_kit.errors import KitError, UsageError
+from hpcai_kit.base.errors import KitError, UsageError
 
 RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PALS_RANKID", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
 # What a launcher tells its own tasks. A launcher that one of those starts must not inherit it.

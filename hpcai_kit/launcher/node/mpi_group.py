@@ -16,7 +16,7 @@ import torch.distributed as dist
 from mpi4py import MPI
 from torch import Tensor
 
-from hpcai_kit.errors import KitError
+from hpcai_kit.base.errors import KitError
 from hpcai_kit.measure.collectives import Collectives
 from hpcai_kit.measure.torch_private import finished_work
 

@@ -11,11 +11,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from hpcai_kit.base.files import open_private
 from hpcai_kit.launcher.node import mpi_commands
 from hpcai_kit.launcher.node.processes import Forker, Spawner, python_command
 from hpcai_kit.launcher.node.supervisor import RankSupervisor, Supervisor, kill_tree
 from hpcai_kit.records import Outcome, RunRecord, pause_after
-from hpcai_kit.records.files import open_private
 
 
 class MpiSupervisor(Supervisor):

@@ -21,16 +21,17 @@ from typing import Any, NoReturn
 import numpy.random
 import torch
 
-from hpcai_kit.errors import EndsRun, KitError
+from hpcai_kit.base.errors import EndsRun, KitError
+from hpcai_kit.base.files import open_private, write_json, write_whole
 from hpcai_kit.launcher import hardware, settings, shipping
 from hpcai_kit.launcher.node import old_gloo, rendezvous, shutdown, tracebacks
 from hpcai_kit.launcher.node.failures import DISK_FULL_EXIT
+from hpcai_kit.launcher.node.heartbeat import Pulse
 from hpcai_kit.launcher.node.processes import Order
-from hpcai_kit.launcher.node.pulse import Pulse
-from hpcai_kit.measure import flush_meters, telemetry
+from hpcai_kit.measure import telemetry
+from hpcai_kit.measure.meter import flush_meters
 from hpcai_kit.measure.torch_private import import_what_training_will
 from hpcai_kit.records import Event, RunRecord, emit, journal
-from hpcai_kit.records.files import open_private, write_json, write_whole
 
 _WAIT_AFTER_FAILURE = 30.0  # seconds
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)

@@ -12,10 +12,10 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from hpcai_kit.errors import KitError
+from hpcai_kit.base.errors import KitError
+from hpcai_kit.base.files import read_json, write_json
 from hpcai_kit.measure.torch_private import pretend_to_be_rank_zero
 from hpcai_kit.records import RunInfo, RunRecord, pause_after
-from hpcai_kit.records.files import read_json, write_json
 
 
 def _choose_interface(info: RunInfo) -> tuple[str, str]:

@@ -8,7 +8,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from hpcai_kit.errors import KitError
+from hpcai_kit.base.errors import KitError
 from hpcai_kit.launcher.node import mpi_commands
 from hpcai_kit.launcher.node.mpi_step import supervisor_for
 from hpcai_kit.launcher.node.processes import make_starter

@@ -6,9 +6,9 @@ A stall only warns: rank 0 may be compiling or saving. A deadlock is proven, and
 import time
 from collections import defaultdict
 
-from hpcai_kit.analysis.units import spell_ranks, spell_time
+from hpcai_kit.base.files import read_json
+from hpcai_kit.base.units import spell_ranks, spell_time
 from hpcai_kit.records import Event, Outcome, RunRecord
-from hpcai_kit.records.files import read_json
 
 WARN_AFTER = 4.0
 _LOOK_EVERY = 0.25

@@ -12,13 +12,13 @@ from typing import Self
 
 import psutil
 
-from hpcai_kit.analysis.units import spell_time
-from hpcai_kit.errors import KitError
+from hpcai_kit.base.errors import KitError
+from hpcai_kit.base.files import write_json
+from hpcai_kit.base.units import spell_time
 from hpcai_kit.launcher.node import failures
 from hpcai_kit.launcher.node.processes import Forker, Order, Spawner
 from hpcai_kit.launcher.node.stalls import StallWatch
 from hpcai_kit.records import Outcome, RunRecord
-from hpcai_kit.records.files import write_json
 
 
 def _oom_kills() -> str:

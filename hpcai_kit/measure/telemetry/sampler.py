@@ -11,11 +11,11 @@ from pathlib import Path
 
 import psutil
 
+from hpcai_kit.base.files import append_event
 from hpcai_kit.measure.telemetry.cpu import CpuUse
 from hpcai_kit.measure.telemetry.gpu import Gpus
 from hpcai_kit.measure.telemetry.package import Packages
 from hpcai_kit.records import Event
-from hpcai_kit.records.files import append_event
 
 _FIRST_S = 0.1  # a rank that ends sooner pays only for starting the thread
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 20.0  # the longest is far less than RAPL takes to wrap around

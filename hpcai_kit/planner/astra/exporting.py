@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
 from hpcai_kit.planner.astra import chakra
 from hpcai_kit.planner.astra.grid import Grid, grid
 from hpcai_kit.planner.astra.program import Call, Program, Transfer

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hpcai_kit.errors import KitError, UsageError
+from hpcai_kit.base.errors import KitError, UsageError
 from hpcai_kit.planner.astra.exporting import FLAGS, export
 from hpcai_kit.planner.checks import require_amount
 from hpcai_kit.planner.estimates import Estimate

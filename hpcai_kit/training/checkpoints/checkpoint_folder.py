@@ -16,9 +16,9 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, get_origin
 
-from hpcai_kit.errors import DiskFull, UsageError
+from hpcai_kit.base.errors import DiskFull, UsageError
+from hpcai_kit.base.files import read_json
 from hpcai_kit.records import to_json
-from hpcai_kit.records.files import read_json
 
 FORMAT = 2
 MANIFEST, EXTRA_STATE, UNFINISHED = "checkpoint.json", "extra_state.pt", ".unfinished"

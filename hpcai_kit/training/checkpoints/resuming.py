@@ -14,7 +14,7 @@ from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import DTensor
 
-from hpcai_kit.errors import Refused
+from hpcai_kit.base.errors import Refused
 from hpcai_kit.records import emit
 from hpcai_kit.training.checkpoints import checkpoint_folder, fingerprint, state
 from hpcai_kit.training.checkpoints.checkpoint_folder import UNFINISHED, Manifest

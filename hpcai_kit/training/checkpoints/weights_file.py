@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import secrets
 import zipfile
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -12,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpcai_kit.errors import Refused, UsageError
+from hpcai_kit.base.errors import Refused, UsageError
+from hpcai_kit.base.files import writing
 from hpcai_kit.training.checkpoints.checkpoint_folder import reporting_a_full_disk
 
 Weights = dict[str, Any]  # tensors, and whatever a module's `get_extra_state` returns
@@ -46,23 +46,16 @@ def safetensors_metadata(weights: Weights, path: Path) -> dict[str, str] | None:
 
 def write_weights(weights: Weights, path: Path) -> None:
     """The file is replaced in one move, so a kill during a save leaves the last good one."""
-    draft, metadata = (
-        path.with_name(f".{path.name}.{secrets.token_hex(4)}"),
-        safetensors_metadata(weights, path),
-    )
-    try:
-        with reporting_a_full_disk(path.parent):
-            if metadata is None:
-                with draft.open("wb") as file:
-                    torch.save(weights, file)
-            else:
-                from safetensors.torch import save_file
+    metadata = safetensors_metadata(weights, path)
+    with writing(path) as draft, reporting_a_full_disk(path.parent):
+        if metadata is None:
+            with draft.open("wb") as file:
+                torch.save(weights, file)
+        else:
+            from safetensors.torch import save_file
 
-                tensors = {name: t.contiguous() for name, t in weights.items() if isinstance(t, Tensor)}
-                save_file(tensors, draft, metadata)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+            tensors = {name: t.contiguous() for name, t in weights.items() if isinstance(t, Tensor)}
+            save_file(tensors, draft, metadata)
 
 
 def read_file(path: Path) -> Weights:

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from hpcai_kit.analysis.units import counted
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
+from hpcai_kit.base.units import counted
 from hpcai_kit.training.recipe import Recipe
 from hpcai_kit.workloads import Workload
 from hpcai_kit.workloads.gpt import GPT

@@ -12,9 +12,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from hpcai_kit.dlrm import tables
 from hpcai_kit.training.blocks import batch_norms
 from hpcai_kit.training.precision import DTYPES
-from hpcai_kit.training.strategies import data_parallel, optimizers, tables
+from hpcai_kit.training.strategies import data_parallel, optimizers
 from hpcai_kit.training.strategies.parts import Parts
 
 _ROUNDED = re.compile(r"^Linear$|^Conv(Transpose)?\d[dD]$|^MultiheadAttention$|(Layer|RMS|Group)Norm$")

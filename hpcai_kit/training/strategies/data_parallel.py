@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hpcai_kit.errors import UsageError
+from hpcai_kit.base.errors import UsageError
 from hpcai_kit.training.strategies.parts import Parts
 from hpcai_kit.workloads.definition import Batch, map_tensors
 

@@ -8,8 +8,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
+from hpcai_kit.dlrm.lazy_adamw import LazyAdamW, listed_values
 from hpcai_kit.measure.torch_private import SkipsStepsOnDevice, TakesMixedDtypes
-from hpcai_kit.training.strategies.lazy_adamw import LazyAdamW, listed_values
 
 Parameters = list[nn.Parameter]
 Make = Callable[[Parameters, str, float, DeviceMesh | None], Optimizer]  # the name is the recipe's

@@ -3,7 +3,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from hpcai_kit.analysis.links import nccl_transport
+from hpcai_kit.backends.fit import nccl_transport
 from hpcai_kit.course.pictures.lesson_11 import keeping_up
 
 

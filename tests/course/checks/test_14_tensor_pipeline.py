@@ -4,8 +4,8 @@ import pytest
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from hpcai_kit.analysis.pipeline import ideal_bubble
 from hpcai_kit.course import schedules
+from hpcai_kit.measure.pipeline import ideal_bubble
 
 
 def summed(tensor):

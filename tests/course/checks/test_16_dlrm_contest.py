@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from hpcai_kit.training.strategies.tables import assign
+from hpcai_kit.dlrm.tables import assign
 from hpcai_kit.workloads.auc import auc
 
 

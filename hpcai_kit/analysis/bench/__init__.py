@@ -1,1 +1,0 @@
-"""Benchmark reports: their format, how one is made from a run, and whether two may be compared."""

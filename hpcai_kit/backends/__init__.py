@@ -1,0 +1,1 @@
+"""`hk.compare_backends`: the time of collectives by message size."""

@@ -1,0 +1,38 @@
+"""`diagnose`: from whatever the user has in hand to the rules that can read it."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hpcai_kit.base.errors import UsageError
+from hpcai_kit.diagnosis.findings import Diagnosis
+from hpcai_kit.diagnosis.of_log import diagnose_log
+from hpcai_kit.diagnosis.of_run import diagnose_events, diagnose_record
+from hpcai_kit.launcher.runs import open_run
+from hpcai_kit.records import RunRecord
+
+
+def diagnose(run: Any, /, *, columns: str | Sequence[str] | None = None) -> Diagnosis:
+    """Why a job is slow: findings, worst first, each with `cause`, `ranks`, `evidence`, `remedy`, `share`.
+
+    run:     a run, its id, folder or summary; a Meter; or the path of an `nvidia-smi --format=csv` log
+    columns: for a log without a header, what was given to `--query-gpu`
+    """
+    run = getattr(run, "run_id", None) or run
+    if isinstance(run, str | os.PathLike):
+        path = Path(run).expanduser()
+        if path.is_file():
+            return diagnose_log(path, columns.split(",") if isinstance(columns, str) else columns)
+        if path.is_dir() and not (path / "run.json").exists():
+            raise UsageError(f"{path} is a folder, but not a run's: it has no run.json.")
+        if not path.exists() and (path.suffix or len(path.parts) > 1):
+            raise UsageError(f"There is no file or folder {path}.")
+        run = open_run(path)
+    if columns is not None:
+        raise UsageError("Columns are named only for an nvidia-smi log, and this is a run.")
+    if isinstance(record := getattr(run, "record", None), RunRecord):
+        return diagnose_record(record)
+    if isinstance(events := getattr(run, "events", None), list):
+        return diagnose_events(events)
+    raise UsageError(f"Expected a run, a Meter or the path of an nvidia-smi log, not {type(run).__name__}.")

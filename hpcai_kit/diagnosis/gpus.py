@@ -1,0 +1,124 @@
+"""Causes that show in what the GPUs report of themselves."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from hpcai_kit.base.units import counted, format_bytes, spell_ranks
+from hpcai_kit.diagnosis.findings import DOCTOR, Finding
+from hpcai_kit.measure.telemetry.reading import RankTelemetry
+from hpcai_kit.records import Event
+
+IDLE = 0.03  # utilisation
+HELD = 0.15  # of the time
+USE_THEM = (
+    "Start a rank for each GPU, and in each call `torch.cuda.set_device(local_rank)` and move the model and "
+    "the batches to that device. Or ask for fewer GPUs."
+)
+COOL_IT = "Tell the administrators which GPU it is, and leave its node out until it is repaired."
+REASONS = {
+    "hw_thermal": "heat",
+    "sw_thermal": "heat",
+    "hw_power_brake": "the power supply",
+    "hw_slowdown": "heat or the power supply",
+    "application_clocks": "a clock setting",
+    "sw_power_cap": "its power limit",
+}
+SETTINGS = (REASONS["application_clocks"], REASONS["sw_power_cap"])
+
+
+def why_held(shares: Mapping[str, float], power_cap_counts: bool) -> tuple[str, float] | None:
+    """The main reason, and its share of the time. Any GPU that is working flat out is at its power limit."""
+    found = [
+        (words, shares[reason])
+        for reason, words in REASONS.items()
+        if shares.get(reason, 0) >= HELD and (power_cap_counts or reason != "sw_power_cap")
+    ]
+    return max(found, key=lambda pair: pair[1], default=None)
+
+
+def remedy_for_throttling(why: str) -> str:
+    if why in SETTINGS:
+        return "Ask the administrators whether this limit is meant. `nvidia-smi -q -d POWER,CLOCK` shows it."
+    return f"{COOL_IT} Higher clocks would only make it worse."
+
+
+def _facts(rank: RankTelemetry) -> Event:
+    return next((gpu for gpu in rank.machine.get("devices", ()) if gpu["uuid"] == rank.gpu), {})
+
+
+def throttled(ranks: Sequence[RankTelemetry]) -> Iterator[Finding]:
+    clocks = {rank.rank: rank.mean("sm_mhz", gpu=rank.gpu) for rank in ranks if rank.gpu}
+    fastest = max(filter(None, clocks.values()), default=None)
+    held = []
+    for rank in ranks:
+        facts, clock = _facts(rank), clocks.get(rank.rank)
+        behind = bool(clock and fastest and clock < (1 - HELD) * fastest)
+        lowered = (facts.get("power_limit_w") or 1) < 0.9 * (facts.get("power_default_w") or 0)
+        if rank.gpu and (why := why_held(rank.throttle(rank.gpu), behind or lowered)):
+            full = fastest if behind else facts.get("max_sm_mhz")
+            lost = 1 - clock / full if clock and full else None
+            if lost is None or lost >= HELD / 2 or why[0] not in SETTINGS:  # heat is always worth knowing
+                held.append((rank, why, lost, full))
+    if held:
+        rank, (words, time), lost, full = max(held, key=lambda found: found[2] or 0)
+        evidence = f"The GPU of rank {rank.rank} was slowed by {words} for {time:.0%} of the time."
+        if lost is not None:
+            evidence += f" It ran at {clocks[rank.rank]:,.0f} MHz, against {full:,.0f}."
+        if hottest := rank.highest("temperature_c", gpu=rank.gpu):
+            evidence += f" It reached {hottest:.0f} °C."
+        at_fault = [found[0].rank for found in held]
+        yield Finding("throttled", at_fault, evidence, remedy_for_throttling(words), lost)
+
+
+def misplaced(ranks: Sequence[RankTelemetry], on_cpu: bool) -> Iterator[Finding]:
+    """GPUs that nobody uses, and GPUs that several use. `on_cpu`: a Meter saw the model on the CPU."""
+    given = {uuid for rank in ranks for uuid in rank.machine.get("gpus_given", ())}
+    use = {
+        gpu["uuid"]: rank.mean("utilization", gpu=gpu["uuid"])
+        for rank in ranks
+        for gpu in rank.machine.get("devices", ())
+    }
+    owned = {rank.gpu for rank in ranks}
+    idle = given if on_cpu else {uuid for uuid, share in use.items() if share is not None and share < IDLE}
+    if not on_cpu and idle >= owned:  # starved, perhaps, but not misplaced
+        idle = set() if any(use.get(uuid) for uuid in owned if uuid) else idle
+    at_fault = [rank.rank for rank in ranks if rank.gpu in idle]
+    if idle:
+        evidence = f"{len(idle)} of the {counted(len(given | idle), 'GPU')} that the job can see did no work."
+        evidence += " The model is on the CPU." if on_cpu else ""
+        evidence += f" No rank was started for {len(idle - owned)} of them." if idle - owned else ""
+        remedy = f"{USE_THEM} {DOCTOR}" if idle >= owned else USE_THEM
+        yield Finding("idle_devices", at_fault, evidence, remedy, len(idle) / len(given | idle), "the GPUs")
+    yield from _shared([rank for rank in ranks if rank.gpu and rank.gpu not in idle], ranks, idle)
+
+
+def _shared(
+    busy: Sequence[RankTelemetry], ranks: Sequence[RankTelemetry], idle: set[str]
+) -> Iterator[Finding]:
+    for rank in busy:
+        twins = [other.rank for other in busy if other.gpu == rank.gpu]
+        # Ranks may leave an idle context on a neighbour's GPU. Only those whose own GPU is idle work here.
+        neighbours = {other.machine.get("pid"): other for other in ranks if other.host == rank.host}
+        seen = rank.gpu_samples(rank.gpu or "")
+        others = [set(sample.get("other_pids", ())) for sample in seen if sample.get("own_process_seen")]
+        lasting = {pid for pid in set().union(*others) if 2 * sum(pid in s for s in others) > len(others)}
+        guests = [other.rank for pid, other in neighbours.items() if pid in lasting and other.gpu in idle]
+        strangers = lasting - neighbours.keys() - set(rank.machine.get("ancestors", ()))
+        if len(together := sorted({*twins, *guests})) > 1:
+            evidence = f"{spell_ranks(together).capitalize()} compute on one GPU, so they take turns."
+            remedy = (
+                'A plain "cuda" means GPU 0 in every rank. Call `torch.cuda.set_device(local_rank)` first.'
+            )
+            yield Finding("shared_device", together, evidence, remedy, 1 - 1 / len(together))
+            return
+        if strangers:
+            evidence = (
+                f"The GPU of rank {rank.rank} also holds {counted(len(strangers), 'program')} of others"
+            )
+            if held := rank.highest("memory_bytes", gpu=rank.gpu):
+                evidence += f", with {format_bytes(held)} in use in all"
+            remedy = (
+                "See what they are with `nvidia-smi`. End them if they are yours, or ask for a whole GPU."
+            )
+            yield Finding(
+                "shared_device", [rank.rank], f"{evidence}. How hard they work is not known.", remedy, None
+            )

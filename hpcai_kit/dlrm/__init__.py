@@ -1,0 +1,1 @@
+"""A recommendation model, its data, its placed embedding tables, and the contest."""

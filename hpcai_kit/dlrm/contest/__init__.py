@@ -1,0 +1,207 @@
+"""hk.Contest: a race to a held-out AUC, and a leaderboard that a class shares. See docs/contest.md."""
+
+import inspect
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+
+from hpcai_kit import workloads
+from hpcai_kit.base.checks import require_count
+from hpcai_kit.base.errors import UsageError
+from hpcai_kit.dlrm.contest import leaderboard as views
+from hpcai_kit.dlrm.contest.rank import Heat, race_rank
+from hpcai_kit.dlrm.contest.results import Curve, Hardware, Rules, Score, read_results, write_result
+from hpcai_kit.dlrm.data import Rows
+from hpcai_kit.launcher import place
+from hpcai_kit.launcher.runs import Run, holding, launch
+from hpcai_kit.launcher.start import Options
+from hpcai_kit.measure.summary import Summary
+from hpcai_kit.measure.table import Table
+from hpcai_kit.records import RunRecord
+from hpcai_kit.workloads import Workload
+
+FEWEST_SEEDS, MOST_SEEDS, MOST_EPOCHS = 3, 15, 50
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """What an entry scored. Plots, tables and `hk.diagnose` take it as they take its median run."""
+
+    score: Score
+    runs: list[Run]  # one for each seed
+
+    @property
+    def label(self) -> str:
+        return self.score.label
+
+    @property
+    def seconds(self) -> float | None:
+        """The median time to the target; None unless most seeds met it."""
+        return self.score.seconds
+
+    @property
+    def curves(self) -> list[Curve]:
+        """For each seed, the seconds on the clock and the AUC at each evaluation."""
+        return self.score.curves
+
+    @property
+    def run(self) -> Run:
+        """The run of the median seed."""
+        times = self.score.times
+        return self.runs[sorted(range(len(times)), key=times.__getitem__)[len(times) // 2]]
+
+    @property
+    def steps(self) -> int:
+        """How many the median seed took."""
+        return len(self.record.events(0, "step"))
+
+    @property
+    def record(self) -> RunRecord:
+        return self.run.record
+
+    @property
+    def summary(self) -> Summary:
+        return self.run.summary
+
+    def __repr__(self) -> str:
+        return repr(views.comparison([self.score]))
+
+    def _repr_html_(self) -> str:
+        return views.comparison([self.score])._repr_html_()
+
+
+class Contest:
+    """The score is the time that an entry needs to bring a model to the `target` AUC: the median of `seeds`.
+
+        def entry(task):  # on every rank
+            model = DistributedDataParallel(task.model().to(task.device))
+            optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+            for dense, categories, labels in task.race(model, optimizer, task.batches(1024)):
+                F.binary_cross_entropy_with_logits(model(dense, categories), labels).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+        contest = hk.Contest("/shared/contest")
+        contest.submit(contest.run(entry, ranks=2), name="my team")
+        contest.leaderboard()
+
+    `folder` holds the class's results: by default HPCAI_CONTEST, else ./contest. A seed that has not met the
+    target after `epochs` has missed it.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] | None = None,
+        *,
+        workload: Workload | str = "dlrm",
+        target: float = 0.885,
+        seeds: int = FEWEST_SEEDS,
+        epochs: int = 3,
+    ) -> None:
+        if not isinstance(target, float) or not 0.5 < target <= 1:
+            raise UsageError(f"target is an AUC above 0.5 and up to 1.0, such as 0.8; got {target!r}.")
+        for name, count, most in (("seeds", seeds, MOST_SEEDS), ("epochs", epochs, MOST_EPOCHS)):
+            require_count(name, count)
+            if count > most:
+                raise UsageError(f"{name} can be {most} at most; got {count}.")
+        if not isinstance(folder, str | os.PathLike | None):
+            raise UsageError("The first argument is the results' folder. Give a workload as workload=.")
+        self.folder = Path(folder or os.environ.get("HPCAI_CONTEST") or "contest").expanduser().resolve()
+        self.workload = workloads.workload(workload) if isinstance(workload, str) else workload
+        if not isinstance(self.workload, Workload) or self.workload.held_out is None:
+            raise UsageError('A contest needs "dlrm", or an hk.Workload with held-out data and an "auc".')
+        with torch.device("meta"):  # shapes, and no memory
+            parameters = sum(parameter.numel() for parameter in self.workload.model().parameters())
+        self.rules = Rules(*_identify(self.workload), parameters, float(target), seeds, epochs)
+
+    def run(
+        self,
+        entry: Callable[..., Any],
+        /,
+        *args: Any,
+        label: str | None = None,
+        quiet: bool = False,
+        **options: Unpack[Options],
+    ) -> Result:
+        """Time `entry(task, *args)` once for each seed, on fresh ranks. The options are `hk.launch`'s."""
+        _check_entry(entry, args)
+        if options.get("backend", "auto") in (None, "fake") or options.get("requeue"):
+            raise UsageError(
+                "The clock needs a process group, and a run in one piece: no requeue, a backend."
+            )
+        label = views.plain(str(label or options.get("name") or getattr(entry, "__name__", "entry")))
+        options["name"] = label
+        asked: dict[str, Any] = {
+            k: v for k, v in options.items() if k in ("ranks", "nodes", "site", "device")
+        }
+        where, runs = place(**asked), []
+        with holding(**asked, time=options.get("time")):
+            for seed in range(self.rules.seeds):
+                heat = Heat(self.workload, self.rules, label, seed)
+                runs.append(launch(race_rank, heat, entry, args, quiet=quiet, **options))
+        started = [runs[0].record.last(rank, "started") or {} for rank in range(where.ranks)]
+        hardware = Hardware(
+            device_name=" + ".join(sorted({rank["device_name"] for rank in started})),
+            device=where.device,
+            count=where.ranks if where.device == "cuda" else sum(rank["threads"] for rank in started),
+            nodes=1 if where.site.scheduler == "local" else where.nodes,  # there, nodes are only pretended
+            site=where.site.name,
+        )
+        curves = [run.results[0] for run in runs]
+        return Result(Score(label, self.rules, hardware, where.ranks, curves, started[0]["torch"]), runs)
+
+    def compare(self, *results: Result) -> Table:
+        """A row for each result, with its speed-up over the first."""
+        given = [r for item in results for r in (item if isinstance(item, list | tuple) else [item])]
+        if not given:
+            raise UsageError("Give the results to compare: contest.compare(before, after).")
+        return views.comparison([self._own(result) for result in given])
+
+    def submit(self, result: Result, name: str) -> Path:
+        """Add a result to the class's folder under your team's `name`. Gives the new file."""
+        score = self._own(result)
+        if not isinstance(name, str) or not views.plain(name):
+            raise UsageError('Give your team a name: contest.submit(result, name="...").')
+        if self.rules.seeds < FEWEST_SEEDS:
+            raise UsageError(f"One lucky seed is no result: use hk.Contest(seeds={FEWEST_SEEDS}) or more.")
+        if score.seconds is None:
+            raise UsageError(f"{score.label} has no time to submit: most seeds missed the target.")
+        return write_result(self.folder, views.plain(name), score)
+
+    def leaderboard(self) -> views.Leaderboard:
+        """Each team's best result under these rules, grouped by hardware."""
+        return views.leaderboard(self.rules, *read_results(self.folder))
+
+    def _own(self, result: Result) -> Score:
+        if not isinstance(result, Result):
+            raise UsageError(f"Expected what contest.run(entry) gives, not a {type(result).__name__}.")
+        if result.score.rules != self.rules:
+            raise UsageError(
+                f"{result.label} ran with other data, model, target, seeds or epochs. Run it again."
+            )
+        return result.score
+
+    def __repr__(self) -> str:
+        return f"<Contest. {views.goal(self.rules)} Results in {self.folder}>"
+
+
+def _identify(workload: Workload) -> tuple[str, str]:
+    """The data's name and fingerprint. Of a data set of the user's own, only the size is known."""
+    data, size = workload.data, f"{len(workload.data)}+{len(workload.held_out)}"
+    name, content = (
+        (data.about.name, data.about.fingerprint) if isinstance(data, Rows) else [workload.name] * 2
+    )
+    return name, f"{content} {size}"
+
+
+def _check_entry(entry: Any, args: tuple[Any, ...]) -> None:
+    if not callable(entry) or inspect.isgeneratorfunction(entry) or inspect.iscoroutinefunction(entry):
+        raise UsageError("An entry is a plain function, `def entry(task):`. Pass it without calling it.")
+    try:
+        inspect.signature(entry).bind(None, *args)
+    except TypeError as error:
+        raise UsageError(f"The entry is called as entry(task{', ...' * bool(args)}): {error}.") from None

@@ -1,0 +1,174 @@
+"""A contest's results: one JSON file each, in a folder that many users write to. See docs/contest.md."""
+
+import json
+import math
+import os
+import pwd
+import re
+import secrets
+import stat
+import statistics
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar, get_type_hints
+
+from hpcai_kit.base.errors import UsageError
+
+FORMAT = 1
+MOST_BYTES, MOST_FILES = 2**20, 10_000
+_T = TypeVar("_T")
+
+Curve = list[tuple[float, float]]  # one seed's (seconds on the clock, AUC) at each evaluation
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Results can be compared only if all of this is the same."""
+
+    data: str = field(compare=False)  # its name, which a copy need not keep
+    fingerprint: str
+    parameters: int
+    target: float
+    seeds: int
+    epochs: int
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What is ranked together. On CPUs, how the threads are divided among ranks is the entry's choice."""
+
+    device_name: str
+    device: str  # "cpu" or "cuda"
+    count: int  # GPUs, or threads in all
+    nodes: int
+    site: str
+
+
+@dataclass(frozen=True)
+class Score:
+    label: str
+    rules: Rules
+    hardware: Hardware
+    ranks: int
+    curves: list[Curve] = field(repr=False)
+    torch: str = ""
+    created: float = field(default_factory=time.time)
+
+    @property
+    def times(self) -> list[float]:
+        """When each seed first met the target; infinity if it never did."""
+        target = self.rules.target
+        return [next((at for at, auc in curve if auc >= target), math.inf) for curve in self.curves]
+
+    @property
+    def seconds(self) -> float | None:
+        """The median over the seeds; None unless most of them met the target."""
+        median = statistics.median(self.times)
+        return median if median < math.inf else None
+
+
+@dataclass(frozen=True)
+class Submission:
+    name: str
+    user: str  # who owns the file
+    score: Score
+
+
+def write_result(folder: Path, name: str, score: Score) -> Path:
+    """A new file, whole or not at all, that everyone who may enter the folder can read."""
+    slug = re.sub(r"[^a-z0-9]+", "-", name.lower())[:30].strip("-") or "result"
+    path = folder / f"{slug}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}.json"
+    draft = path.with_name(f".{path.name}")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = draft.open("x")
+        try:
+            with file:
+                json.dump({"format": FORMAT, "name": name, **asdict(score)}, file, allow_nan=False)
+                os.fchmod(file.fileno(), 0o644)  # whatever the umask: on clusters it is often 077
+            draft.rename(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot add a result to {folder} ({error.strerror}). The whole class must be able to write "
+            "there: see docs/contest.md. Your result is not lost; submit it again."
+        ) from None
+    return path
+
+
+def read_results(folder: Path) -> tuple[list[Submission], list[str]]:
+    """The good files, and a note for each of the others."""
+    try:
+        names = sorted(n for n in os.listdir(folder) if n.lower().endswith(".json") and n[0] != ".")
+    except FileNotFoundError:
+        return [], [f"There is no folder {folder} yet."]
+    except OSError as error:
+        raise UsageError(f"Cannot read the results in {folder} ({error.strerror}).") from None
+    if len(names) > MOST_FILES:
+        raise UsageError(f"{folder} holds over {MOST_FILES:,} results. Move the old ones elsewhere.")
+    found, notes = [], []
+    for name in names:
+        try:
+            found.append(_read(folder / name))
+        except OSError as error:
+            notes.append(f"Skipped {name}: {error.strerror}.")
+        except (json.JSONDecodeError, UnicodeError, RecursionError):
+            notes.append(f"Skipped {name}: it is not whole JSON.")
+        except (ValueError, OverflowError) as error:
+            notes.append(f"Skipped {name}: {error}.")
+    return found, notes
+
+
+def _read(path: Path) -> Submission:
+    about = path.lstat()
+    _require(stat.S_ISREG(about.st_mode), "it is not a plain file")  # a pipe would block for ever
+    _require(about.st_size <= MOST_BYTES, "it is too large for a result")
+    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        stored = json.loads(file.read(MOST_BYTES))
+    version = _field(stored, "format", int)
+    _require(version <= FORMAT, f"it has format {version}; upgrade hpcai-kit to read it")
+    rules, curves = _build(Rules, stored.get("rules")), _field(stored, "curves", list)
+    _require(len(curves) == rules.seeds, "it does not hold a curve for each seed")
+    score = Score(
+        _field(stored, "label", str),
+        rules,
+        _build(Hardware, stored.get("hardware")),
+        _field(stored, "ranks", int),
+        [_curve(curve) for curve in curves],
+        _field(stored, "torch", str),
+        _field(stored, "created", float),
+    )
+    try:
+        user = pwd.getpwuid(about.st_uid).pw_name
+    except KeyError:
+        user = str(about.st_uid)
+    return Submission(_field(stored, "name", str), user, score)
+
+
+def _build(kind: type[_T], stored: Any) -> _T:
+    return kind(**{name: _field(stored, name, hint) for name, hint in get_type_hints(kind).items()})
+
+
+def _field(stored: Any, name: str, kind: type) -> Any:
+    value: Any = stored.get(name) if isinstance(stored, dict) else None
+    if kind is float and type(value) is int:
+        value = float(value)
+    good = type(value) is kind and (not isinstance(value, int | float) or 0 < value < 1e15)
+    _require(good, f"its {name!r} is missing or wrong")
+    return value
+
+
+def _curve(stored: Any) -> Curve:
+    def is_point(point: Any) -> bool:
+        numbers = isinstance(point, list) and len(point) == 2 and {*map(type, point)} <= {int, float}
+        return numbers and 1e-6 <= point[0] < 1e9 and 0 <= point[1] <= 1
+
+    _require(isinstance(stored, list) and all(map(is_point, stored)), "a curve is not seconds and AUCs")
+    return [(float(seconds), float(auc)) for seconds, auc in stored]
+
+
+def _require(condition: bool, complaint: str) -> None:
+    if not condition:
+        raise ValueError(complaint)

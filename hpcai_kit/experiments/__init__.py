@@ -1,1 +1,0 @@
-"""What a cell calls: these join the launcher, the training loop and the views."""

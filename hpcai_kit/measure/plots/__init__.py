@@ -1,0 +1,1 @@
+"""Plots of one run, and the style that all plots share."""

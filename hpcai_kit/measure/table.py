@@ -1,0 +1,122 @@
+"""Summaries side by side, as text for a terminal and as HTML for a notebook."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+from hpcai_kit.base.units import format_bytes, format_seconds, number
+from hpcai_kit.measure.describe import NOT_REAL_SPEED, collect, hardware, provenance
+from hpcai_kit.measure.summary import Summary
+
+_MISSING = "–"
+_TEXT_COLUMNS = 2  # these are set flush left, and the numbers after them flush right
+
+
+def _step(run: Summary) -> str | None:
+    return None if run.step_s is None else format_seconds(run.step_s) + ("*" if run.stand_in else "")
+
+
+def _throughput(run: Summary) -> str | None:
+    return None if run.samples_per_s is None else number(run.samples_per_s) + ("*" if run.stand_in else "")
+
+
+def _peak(run: Summary) -> str | None:
+    if run.failure:
+        return "could not run"
+    if run.out_of_memory:
+        return "out of memory"
+    return None if run.peak_bytes is None else format_bytes(run.peak_bytes)
+
+
+def _bubble(run: Summary) -> str | None:
+    return f"{run.pipeline['bubble']:.0%} ({run.pipeline['ideal_bubble']:.0%})" if run.pipeline else None
+
+
+def _loss(run: Summary) -> str | None:
+    if not run.loss:
+        return None
+    return "not finite" if run.loss[-1] is None else f"{run.loss[-1]:.5g}"
+
+
+_COLUMNS: dict[str, Callable[[Summary], str | None]] = {
+    "run": lambda run: " ".join(run.label.split()),
+    "on": hardware,
+    "batch/device": lambda run: None if run.batch_per_device is None else f"{run.batch_per_device:,}",
+    "peak/device": _peak,
+    "step": _step,
+    "samples/s": _throughput,
+    "MFU": lambda run: None if run.mfu is None else f"{run.mfu:.1%}",
+    "bubble (ideal)": _bubble,
+    "last loss": _loss,
+}
+
+
+def _metric(value: Any) -> str | None:
+    return f"{value:.4g}" if isinstance(value, float) else None if value is None else str(value)
+
+
+@dataclass(frozen=True, repr=False)
+class Table:
+    """Shows itself as HTML in a notebook, and as aligned text anywhere else."""
+
+    header: list[str]
+    rows: list[list[str]]
+    footnotes: list[str]
+
+    def __repr__(self) -> str:
+        widths = [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
+
+        def line(cells: list[str]) -> str:
+            pads = [str.ljust] * _TEXT_COLUMNS + [str.rjust] * len(cells)
+            return "  ".join(pad(cell, n) for pad, cell, n in zip(pads, cells, widths, strict=False)).rstrip()
+
+        rule = ["─" * width for width in widths]
+        return "\n".join([*map(line, [self.header, rule, *self.rows]), *self.footnotes])
+
+    def _repr_html_(self) -> str:
+        def line(cells: list[str], tag: str) -> str:
+            sides = ["left"] * _TEXT_COLUMNS + ["right"] * len(cells)
+            pairs = zip(sides, cells, strict=False)
+            return (
+                "<tr>"
+                + "".join(f'<{tag} style="text-align:{s}">{escape(c)}</{tag}>' for s, c in pairs)
+                + "</tr>"
+            )
+
+        body = "".join(line(row, "td") for row in self.rows)
+        wide = "white-space:nowrap;table-layout:auto" * (len(self.header) > 8)  # scroll, rather than wrap
+        return (
+            '<div class="mathjax_ignore tex2jax_ignore" style="overflow-x:auto">'
+            f'<table style="margin-left:0;{wide}"><thead>{line(self.header, "th")}</thead>'
+            f"<tbody>{body}</tbody></table>"
+            f'<div style="font-size:85%;opacity:.75">{escape(" ".join(self.footnotes))}</div></div>'
+        )
+
+
+def table(*runs: Any) -> Table:
+    """A row for each run, Meter or summary. A column that nothing was measured for is left out."""
+    found = collect(runs)
+    columns = {name: [cell(run) for run in found] for name, cell in _COLUMNS.items()}
+    constant = []  # baselines, which would only make the table wider
+    for index, name in enumerate(dict.fromkeys(name for run in found for name in run.metrics)):
+        cells = [_metric(run.metrics.get(name)) for run in found]
+        known = [cell for cell in cells if cell is not None]
+        if index and len(known) > 1 and len(set(known)) == 1:
+            constant.append(f"{name} {known[0]}")
+        else:
+            columns[f"{name} " if name in _COLUMNS else name] = cells
+    kept = {name: cells for name, cells in columns.items() if any(cell is not None for cell in cells)}
+    rows = [[_MISSING if cell is None else cell for cell in row] for row in zip(*kept.values(), strict=True)]
+    footnotes = [f"* {text}" if NOT_REAL_SPEED in text else text for text in provenance(found)]
+    footnotes += [f"{run.label} could not run. {run.failure}" for run in found if run.failure]
+    footnotes += [f"The same in each: {', '.join(constant)}."] if constant else []
+    return Table(list(kept), rows, footnotes)
+
+
+def text_table(*runs: Any) -> str:
+    return repr(table(*runs))
+
+
+def html_table(*runs: Any) -> str:
+    return table(*runs)._repr_html_()

@@ -1,0 +1,1 @@
+"""`hpcai plan` and its subcommands."""

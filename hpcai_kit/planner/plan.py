@@ -1,0 +1,36 @@
+"""`hk.plan`: the planner's search from a cell, shown as a table."""
+
+from pathlib import Path
+from typing import Any
+
+from hpcai_kit import planner
+from hpcai_kit.planner.table import plan_table
+
+
+class ShownPlan(planner.Plan):
+    """A Plan that shows its fastest layouts as a table, which the planner's own floor cannot draw."""
+
+    def __repr__(self) -> str:
+        return repr(plan_table(self)) if self.ranked else super().__repr__()
+
+    def _repr_html_(self) -> str | None:
+        return plan_table(self)._repr_html_() if self.ranked else None
+
+
+def plan(
+    model: str | Path | planner.Model,
+    cluster: str | Path | planner.Cluster,
+    *,
+    global_batch: int,
+    gpus: int | None = None,
+    seq: int | None = None,
+    tokens: float | None = None,
+    **fixed: Any,
+) -> planner.Plan:
+    """Rank the layouts of `model` that fit `cluster`. Each is a preset's name, a file, or an object.
+
+    `global_batch` is in sequences. `tokens` is a budget, to give days and GPU-hours for. Other keywords
+    hold a field of the layout to one value or a list: `tp=8`, `zero=[0, 1]`.
+    """
+    job = planner.model(model, seq), planner.cluster(cluster, gpus), global_batch
+    return ShownPlan(**vars(planner.search(*job, tokens=tokens, **fixed)))

@@ -1,0 +1,1 @@
+"""What each technique saves: `hk.ladder`, `hk.scaling` and `hk.dry_run`."""

@@ -1,0 +1,215 @@
+"""hk.ladder: the same training in several configurations, each with one more technique."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hpcai_kit.base.checks import require_count
+from hpcai_kit.base.errors import KitError, UsageError
+from hpcai_kit.base.files import read_json, write_json
+from hpcai_kit.launcher import Placement, RunFailed, hardware, place
+from hpcai_kit.launcher.placement import SiteName
+from hpcai_kit.launcher.runs import Run
+from hpcai_kit.measure.gpu_speed import Gpu
+from hpcai_kit.measure.summary import Summary
+from hpcai_kit.training import Recipe, sizing, train
+from hpcai_kit.training.loop import Plan
+from hpcai_kit.training.refusals import raising_refusals
+from hpcai_kit.workloads import Workload
+
+FORMAT = 1
+FEWEST_STEPS = 3  # the first warms up, the second is watched for memory, and the rest are timed
+RANKS_ON_ONE_GPU = 4  # with one GPU, DDP and FSDP are measured as rank 0 of this many
+NOT_A_RECORDING = "An emulated run cannot be saved as a recording: no GPU was measured."
+
+
+class Summaries(list[Summary]):
+    """A list that shows as a table."""
+
+    def __repr__(self) -> str:
+        from hpcai_kit.measure.table import text_table
+
+        return text_table(self) if self else "[]"
+
+    def _repr_html_(self) -> str | None:
+        from hpcai_kit.measure.table import html_table
+
+        return html_table(self) if self else None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file that `hk.recorded` reads on any machine. It names no host, path or user."""
+        if any(summary.source == "emulated" for summary in self):
+            raise UsageError(NOT_A_RECORDING)
+        kept = [replace(summary, run_id=None).to_dict(details=True) for summary in self]
+        file = train.writable(path)
+        write_json(file, {"format": FORMAT, "summaries": kept})
+        file.chmod(0o644)
+
+
+def recorded(path: str | os.PathLike[str]) -> Summaries:
+    """What `hpcai demo --record` or `.save(path)` wrote, marked as recorded on the hardware it names."""
+    file = Path(path).expanduser()
+    stored = read_json(file) if file.is_file() else None
+    if not isinstance(stored, dict) or not isinstance(stored.get("summaries"), list):
+        raise UsageError(f"{file} is not a recording. Make one with `hpcai demo --record {file.name}`.")
+    if stored.get("format") != FORMAT:
+        raise KitError(f"{file} has format {stored.get('format')}, and this hpcai-kit reads format {FORMAT}.")
+    summaries = map(Summary.from_dict, stored["summaries"])
+    return Summaries(replace(s, source="recorded") if s.source == "measured" else s for s in summaries)
+
+
+def ladder(
+    workload: Workload | str = "climate",
+    *,
+    ranks: int | None = None,
+    nodes: int | None = None,
+    site: SiteName = None,
+    rungs: Sequence[Recipe] | Mapping[str, Recipe] | None = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    memory_budget: int | str | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    time: str | None = None,
+    quiet: bool = False,
+) -> Summaries:
+    """Train one workload in each of several configurations, and summarise each.
+
+    The standard configurations are one device, DP, DDP, FSDP, + 16 bits and + checkpointing. GPUs also get
+    + TF32 if they have it, and + compile. With one GPU, the memory and time of DDP and FSDP are those of rank
+    0 of 4, without its communication. All train on the same global batches, with the same threads per
+    device. On a cluster the ladder queues once.
+
+    Args:
+        workload: an `hk.Workload`, or the name of a built-in one, which is then sized for the devices.
+        rungs: your own configurations: a list of `hk.Recipe`, or a dictionary of them by label.
+        steps: of each configuration; 10 by default.
+        batch_size: the global batch; by default the workload's.
+        memory_budget: per rank. A configuration that needs more is marked `out_of_memory`.
+        seed: of the weights and the order of samples.
+        ranks, nodes, site, device, time, quiet: as for `hk.launch`.
+
+    Returns:
+        A summary for each configuration, as a list that shows as a table. If one could not run, its `failure`
+        says why.
+
+    Raises:
+        UsageError, RunFailed: the first configuration's error, if none of them could run.
+    """
+    widest = place(ranks=ranks, nodes=nodes, site=site, device=device)
+    steps = 10 if steps is None else steps
+    require_count("steps", steps, least=FEWEST_STEPS)
+
+    def plans(widest: Placement) -> list[tuple[Plan | UsageError, str, Placement]]:
+        chosen = workload
+        if isinstance(chosen, str):
+            chosen = sizing.sized(chosen, widest, "small", ranks=widest.ranks, amp=True)
+        chosen = train.changed(chosen, steps=steps, batch_size=batch_size)
+        planned: list[tuple[Plan | UsageError, str, Placement]] = []
+        recipes = standard_rungs(widest, sizing.gpu_of(widest)) if rungs is None else rungs
+        for label, recipe in _labelled(recipes):
+            if memory_budget is not None:
+                recipe = replace(recipe, memory_budget=memory_budget)
+            where = train.narrowed(widest, recipe)
+            try:
+                plan = train.make_plan(chosen, recipe, where, label, seed)
+                planned.append((plan, plan.label, where))
+            except UsageError as error:
+                planned.append((error, label or recipe.label, where))
+        return planned
+
+    before_queueing = [plan for plan, _, _ in plans(widest)]
+    if isinstance(first := before_queueing[0], UsageError) and Plan not in map(type, before_queueing):
+        raise first
+    with train.hold(widest, time) as held:  # only now can a cluster's GPUs be seen
+        return _measure_each(plans(held), held, rungs is None, quiet)
+
+
+def standard_rungs(where: Placement, gpu: Gpu | None = None) -> dict[str, Recipe]:
+    rungs = {"one device": Recipe("single")}
+    sharing = gpu and where.site.scheduler == "local" and where.ranks > hardware.gpus()
+    if where.ranks > where.nodes and not sharing:  # DP needs several devices on one node
+        rungs["DP"] = Recipe("dp")
+    if where.ranks > 1 or gpu:
+        rungs |= {"DDP": Recipe("ddp"), "FSDP": Recipe("fsdp")}
+
+    half = gpu.half if gpu else "bf16"
+    additions: dict[str, dict[str, Any]] = {"TF32": {"tf32": True}} if gpu and gpu.tf32 else {}
+    additions[half] = {"precision": half}
+    if gpu:
+        additions["compile"] = {"compile": True}
+    additions["checkpointing"] = {"activation_checkpointing": "full"}
+    # With one GPU they are added to the one device, whose times are real ones.
+    recipe = Recipe("fsdp" if where.ranks > 1 else "single")
+    prefix = "one device " if gpu and where.ranks == 1 else ""
+    for name, change in additions.items():
+        recipe = rungs[f"{prefix}+ {name}"] = replace(recipe, **change)
+        prefix = ""
+    return rungs
+
+
+def _labelled(rungs: Sequence[Recipe] | Mapping[str, Recipe]) -> list[tuple[str | None, Recipe]]:
+    if isinstance(rungs, Mapping) and rungs:
+        return [(str(label), train.as_recipe(recipe)) for label, recipe in rungs.items()]
+    if isinstance(rungs, list | tuple) and rungs:
+        return [(None, train.as_recipe(recipe)) for recipe in rungs]
+    raise UsageError("rungs= takes a list of hk.Recipe, or a dictionary from labels to recipes.")
+
+
+def measure(plan: Plan, where: Placement, widest: Placement, quiet: bool) -> Summary:
+    """Run a plan on its part of the devices, with the threads per device of the widest."""
+    backend = "fake" if where.fake_ranks else "auto"
+    try:
+        return train.run_plan(
+            plan, where, train.threads_per_device(widest), backend=backend, quiet=quiet
+        ).summary
+    except RunFailed as failure:
+        if failure.cause != "out_of_memory":
+            raise
+        return Run(failure.run.record).summary
+
+
+def _measure_each(
+    planned: list[tuple[Plan | UsageError, str, Placement]], widest: Placement, standard: bool, quiet: bool
+) -> Summaries:
+    """A configuration that cannot run is marked, and the others go on."""
+    found, errors, compiles = Summaries(), list[KitError](), True
+    for plan, label, where in planned:
+        try:
+            if isinstance(plan, UsageError):
+                raise plan
+            plan = replace(plan, recipe=replace(plan.recipe, compile=plan.recipe.compile and compiles))
+            one_gpu = standard and widest.ranks == 1 and plan.recipe.strategy != "single"
+            with raising_refusals():
+                found.append((_measure_as_rank_zero if one_gpu else measure)(plan, where, widest, quiet))
+        except (UsageError, RunFailed) as error:
+            if isinstance(error, RunFailed) and error.cause == "cancelled":
+                raise
+            errors.append(error)
+            found.append(
+                Summary(label, failure=str(error).splitlines()[0], ranks=where.ranks, nodes=where.nodes)
+            )
+            if standard and isinstance(plan, Plan) and plan.recipe.compile:
+                compiles = False  # it needs Triton and a C compiler, and does not take every model
+                found[-1].notes.append("torch.compile failed, so the later configurations are not compiled.")
+    ran = next((summary for summary in found if not summary.failure), None)
+    if ran is None:
+        raise errors[0]
+    hardware_of = {name: getattr(ran, name) for name in ("source", "device", "device_name")}
+    return Summaries(replace(summary, **hardware_of) if summary.failure else summary for summary in found)
+
+
+def _measure_as_rank_zero(plan: Plan, where: Placement, widest: Placement, quiet: bool) -> Summary:
+    """Memory and time are those of one rank among fake ones, which cannot learn. So it also trains alone."""
+    ranks = min(RANKS_ON_ONE_GPU, plan.workload.batch_size)
+    among_fakes = replace(plan, workload=replace(plan.workload, held_out=None))
+    cost = measure(among_fakes, replace(where, fake_ranks=ranks - 1), widest, quiet)
+    if cost.out_of_memory:
+        return cost
+    alone = measure(replace(plan, recipe=replace(plan.recipe, memory_budget=None)), where, widest, quiet)
+    if alone.out_of_memory:
+        return cost
+    note = "The loss is from a second run, in which one rank takes the whole batch."
+    return replace(cost, loss=alone.loss, metrics=alone.metrics, maps=alone.maps, notes=[*cost.notes, note])

@@ -1,0 +1,1 @@
+"""`hk.plot_savings` and `hk.plot_scaling`."""

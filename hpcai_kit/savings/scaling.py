@@ -1,0 +1,98 @@
+"""hk.scaling: what more devices buy."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from hpcai_kit.base.checks import require_count
+from hpcai_kit.base.errors import UsageError
+from hpcai_kit.launcher import Placement, place
+from hpcai_kit.launcher.placement import SiteName
+from hpcai_kit.savings.ladder import FEWEST_STEPS, Summaries, measure
+from hpcai_kit.training import Recipe, sizing, train
+from hpcai_kit.training.loop import Plan
+from hpcai_kit.training.refusals import raising_refusals
+from hpcai_kit.workloads import Workload
+
+_MODES = {"strong": ["strong"], "weak": ["weak"], "both": ["strong", "weak"]}
+
+
+def scaling(
+    workload: Workload | str = "climate",
+    recipe: Recipe | None = None,
+    *,
+    ranks: int | Iterable[int] | None = None,
+    nodes: int | None = None,
+    site: SiteName = None,
+    mode: str = "both",
+    repeats: int = 3,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    device: str = "auto",
+    time: str | None = None,
+    quiet: bool = False,
+) -> Summaries:
+    """Time the same training on more and more devices. A summary for each run, for `hk.plot_scaling`.
+
+    Strong scaling shares one global batch of `batch_size`; weak scaling gives every device that many.
+    `ranks` is a list, or the most to go up to by doubling. The whole sweep is run `repeats` times over, so
+    that a slow spell of the machine shows as spread and does not hit one point alone.
+    """
+    if mode not in _MODES:
+        raise UsageError(f"mode cannot be {mode!r}. Choose from: {', '.join(_MODES)}.")
+    require_count("repeats", repeats)
+    listed = list(ranks) if isinstance(ranks, Iterable) else None
+    for count in [] if listed is None else listed or [0]:
+        require_count("each of ranks", count)
+    most = max(listed or []) if isinstance(ranks, Iterable) else ranks
+    widest = place(ranks=most, nodes=nodes, site=site, device=device)
+    recipe = train.as_recipe(recipe)
+    group = recipe.model_ranks  # under tp or pp, the fewest ranks that hold the model
+    counts = sorted(set(listed or [n for n in doubling(widest) if n % group == 0] or [widest.ranks]))
+    steps = 8 if steps is None else steps
+    require_count("steps", steps, least=FEWEST_STEPS)
+
+    def sweep(widest: Placement) -> list[tuple[Plan, Placement, list[str]]]:
+        chosen = workload
+        if isinstance(chosen, str):
+            chosen = sizing.sized(chosen, widest, "tiny", ranks=widest.ranks, amp=recipe.precision != "fp32")
+        chosen = replace(train.changed(chosen, steps=steps, batch_size=batch_size), held_out=None)
+        points: dict[tuple[int, int], list[str]] = {}  # on one device, strong and weak are the same run
+        for kind in _MODES[mode]:
+            for count in counts:
+                batch = chosen.batch_size * (count if kind == "weak" else 1)
+                points.setdefault((count, batch), []).append(kind)
+        planned = []
+        for (count, batch), kinds in points.items():
+            where = _first(count, widest)
+            planned.append(
+                (train.make_plan(replace(chosen, batch_size=batch), recipe, where, None, 0), where, kinds)
+            )
+        label = planned[-1][0].label  # one line, though its first point may be "one device"
+        return [(replace(plan, label=label), where, kinds) for plan, where, kinds in planned]
+
+    sweep(widest)  # what cannot run is refused before anything is queued
+    found = []
+    with train.hold(widest, time) as held, raising_refusals():
+        for plan, where, kinds in sweep(held) * repeats:
+            summary = measure(plan, where, held, quiet)
+            found += [replace(summary, scaling=kind) for kind in kinds]
+    return Summaries(sorted(found, key=lambda summary: (summary.scaling, summary.devices or summary.ranks)))
+
+
+def doubling(widest: Placement) -> list[int]:
+    """1, 2, 4, ... up to a full node, then twice as many nodes each time."""
+
+    def up_to(most: int) -> list[int]:
+        return [2**power for power in range(most.bit_length()) if 2**power < most] + [most]
+
+    per_node = widest.ranks // widest.nodes
+    return up_to(per_node) + [per_node * nodes for nodes in up_to(widest.nodes)[1:]]
+
+
+def _first(ranks: int, widest: Placement) -> Placement:
+    """So many of the devices, on the fewest nodes that share them evenly."""
+    per_node = widest.ranks // widest.nodes
+    for nodes in range(1, widest.nodes + 1):
+        if ranks % nodes == 0 and ranks // nodes <= per_node:
+            return replace(widest, ranks=ranks, nodes=nodes)
+    raise UsageError(f"{ranks} ranks cannot be spread evenly over nodes of {per_node}.")
