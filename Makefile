@@ -58,14 +58,14 @@ test-hub: setup
 
 # Refresh the outputs that notebooks/ keep.
 notebooks: setup
-	$(BIN)/python -m hpcai_kit.course.refresh
+	$(BIN)/python -m tools.refresh
 
 # Make exercises/ from solutions/.
 exercises: setup
-	$(BIN)/python -m hpcai_kit.course.exercises
+	$(BIN)/python -m tools.exercises
 
 slides: setup
-	$(BIN)/python -m hpcai_kit.course.slides
+	$(BIN)/python -m tools.slides
 
 cluster:
 	tests/cluster/up.sh .cluster

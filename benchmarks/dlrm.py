@@ -19,7 +19,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import hpcai_kit as hk
-from hpcai_kit.course import notebook_files
+from tools import notebook_files
 
 ROOT = Path(__file__).parents[1]
 CLUSTER = Path(os.environ.get("HPCAI_SITE", "")).parent  # `on` sets it to the cluster's site.toml

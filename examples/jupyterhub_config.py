@@ -1,6 +1,6 @@
 """JupyterHub for a class on a Slurm cluster: each student's JupyterLab is a small job of their own.
 
-Run it as root on a login host, from the class's environment. docs/jupyterhub.md is the guide.
+Run it as root on a login host, from the class's environment. docs/teaching.md is the guide.
 """
 
 import socket

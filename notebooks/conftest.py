@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from hpcai_kit.course.notebook_files import apart
+from tools.notebook_files import apart
 
 
 def pytest_configure(config):

@@ -1,5 +1,6 @@
 """The manual's links lead somewhere, and its examples run."""
 
+import ast
 import re
 import shlex
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import hpcai_kit as hk
 from hpcai_kit import planner
 from hpcai_kit.cli import app
+from hpcai_kit.workloads.built_in import built_in_named
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,7 +38,8 @@ def test_links(page):
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+    found = re.findall(r"```(\w*)\n(.*?)```", page.read_text(), re.DOTALL)
+    return [text for name, text in found if re.fullmatch(language, name)]
 
 
 def what_the_reader_has():
@@ -60,9 +63,9 @@ def what_the_reader_has():
     }
 
 
-QUICK = ["README.md", "gpus.md", "launching.md", "clusters.md", "measuring.md"]
+QUICK = ["README.md", "gpus.md", "clusters.md", "measuring.md"]
 # The planner's tests run its page, and check what that prints. A guide's fragments are no programs.
-ELSEWHERE = ["planner.md", "writing-lessons.md"]
+ELSEWHERE = ["planner.md", "contributing.md"]
 SHORTER = {
     "steps=50_000": "steps=5",
     "hk.Contest()": "hk.Contest(target=0.7)",
@@ -80,43 +83,68 @@ SHORTER = {
 )
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HPCAI_RUNS", str(tmp_path / "runs"))
     names = what_the_reader_has()
     for example in blocks(page, "python"):
         for written, shorter in SHORTER.items():
             example = example.replace(written, shorter)
-        exec(example, names)
+        lines = example.splitlines()
+        for statement in ast.parse(example).body:
+            if not isinstance(statement, ast.Expr):
+                exec(ast.unparse(statement), names)
+                continue
+            code, value = ast.unparse(statement), eval(ast.unparse(statement), names)
+            if claimed := re.search(r"  # (\[[\d, ]*\])$", lines[statement.end_lineno - 1]):
+                assert value == ast.literal_eval(claimed[1]), code
+            if code.startswith("hk.plot_"):
+                assert any(axes.has_data() for axes in value.axes), code
+            elif not code.endswith(("release()", "toml')")) and not code.startswith("print("):
+                assert value is not None, code
+    assert {run.state for run in hk.runs()} <= {"finished"}
+
+
+def check_command_line(line):
+    command, words = typer.main.get_command(app), shlex.split(line, comments=True)
+    while words and words[0] in getattr(command, "commands", {}):
+        command = command.commands[words.pop(0)]
+    assert not words or words[0].startswith("-") or command.callback, f"there is no command {words[0]}"
+    given = command.make_context(line, words).params  # refuses a flag that is unknown or missing
+    if command.name == "train":
+        hk.Recipe(**{key: given[key] for key in given.keys() & hk.Recipe.__dataclass_fields__.keys()})
+        built_in_named(given["workload"])
+    if "global_batch" in given and not given["cluster"].endswith(".toml"):
+        planner.model(given["model"]), planner.cluster(given["cluster"])
 
 
 def test_every_command_line_is_one_that_the_kit_takes():
-    scripts = "".join(script for page in PAGES for script in blocks(page, "sh"))
-    lines = re.findall(r"^hpcai (.*)", scripts.replace("\\\n", ""), re.MULTILINE)
-    assert len(lines) > 20
+    scripts = "".join(script for page in PAGES for script in blocks(page, "(?:sh|text|)"))
+    lines = re.findall(r"^(?:\$ )?hpcai (.*)", scripts.replace("\\\n", ""), re.MULTILINE)
+    assert len(lines) > 30
     for line in lines:
-        command, words = typer.main.get_command(app), shlex.split(line, comments=True)
-        while words and words[0] in getattr(command, "commands", {}):
-            command = command.commands[words.pop(0)]
-        command.make_context(line, words)  # refuses a flag that is unknown or missing, or a wrong value
+        check_command_line(line)
 
 
-def commands(command, name):
-    below = getattr(command, "commands", {})
-    yield from [name] if not below else (n for key, c in below.items() for n in commands(c, f"{name} {key}"))
-
-
-def test_the_api_page_lists_what_is_public():
-    sections = (ROOT / "docs/api.md").read_text().split("\n## ")[1:4]
-    listed = [
-        {
-            name
-            for cell in re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
-            for name in cell.split("`")[1::2]
-        }
-        for section in sections
-    ]
-    assert listed[0] == set(hk.__all__)
-    assert listed[1] == set(planner.__all__)
-    assert listed[2] == {"hpcai bench", *commands(typer.main.get_command(app), "hpcai")}
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train gpt --rank 2",
+        "train gpt --strategy fsdb",
+        "train gtp",
+        "plan search gpt9 --cluster h100 --global-batch 8",
+    ],
+)
+def test_a_wrong_command_line_would_be_noticed(line):
+    with pytest.raises(Exception, match="(?i)no such option|fsdb|gtp|gpt9"):
+        check_command_line(line)
 
 
 def test_the_readme_lists_every_page():
     assert set(re.findall(r"docs/([\w-]+\.md)", PAGES[0].read_text())) == {page.name for page in PAGES[1:]}
+
+
+def test_torch_is_patched_in_one_package():
+    patching = re.compile(
+        r"setattr\((dist|torch)\b(?!\.backends)|library\.Library\(|\breplaced\(|torch\._[a-zA-Z]"
+    )
+    files = [path for path in (ROOT / "hpcai_kit").rglob("*.py") if patching.search(path.read_text())]
+    assert {path.parent.name for path in files} == {"torch_private"}

@@ -1,30 +1,77 @@
-"""What users' programs and their copies of the lessons rely on stays. `promised.txt` lists it."""
+"""What docs/api.md shows keeps working, and is documented. `promised.txt` is all that it has ever shown."""
 
+import dataclasses
 import inspect
+import pkgutil
 import re
 from pathlib import Path
 
+import pytest
 import typer
 
 import hpcai_kit as hk
 from hpcai_kit import planner
 from hpcai_kit.cli import app
-from hpcai_kit.course import notebook_files
 from hpcai_kit.launcher.start import Options
 
 ROOT = Path(__file__).parents[1]
 PROMISED = Path(__file__).with_name("promised.txt")
+CLASSES = {  # of the objects that the page describes, and that have no public name
+    "reservation": "launcher.reservations:Reservation",
+    "site": "launcher.sites:Site",
+    "summary": "measure.summary:Summary",
+    "summaries": "savings.ladder:Summaries",
+    "predictions": "training.predict:Predictions",
+    "gradient comparison": "training.gradient_check.causes:Comparison",
+    "finding": "diagnosis.findings:Finding",
+    "curve": "backends.fit:Curve",
+    "report": "benchmark.comparison:Benchmark",
+    "calibration": "planner.calibration:Calibration",
+    "task": "dlrm.contest.rank:Task",
+    "result": "dlrm.contest:Result",
+    "rows": "dlrm.data.rows:Rows",
+}
 
 
-def spelt(name, thing):
+def rows(page, heading):
+    section = (ROOT / "docs" / page).read_text().partition(f"## {heading}\n")[2].partition("\n## ")[0]
+    found = [line.strip("| ").split(" | ") for line in section.splitlines() if line.startswith("| ")][1:]
+    assert found, heading
+    return found
+
+
+def names(page, heading):
+    return [name for row in rows(page, heading) for name in row[0].split("`")[1::2]]
+
+
+PUBLIC = {f"hk.{name}": getattr(hk, name) for name in names("api.md", "`import hpcai_kit as hk`")}
+PUBLIC |= {f"planner.{n}": getattr(planner, n) for n in names("api.md", "`from hpcai_kit import planner`")}
+
+
+def arguments(thing):
+    if not (inspect.isfunction(thing) or inspect.isclass(thing)) or thing in (hk.KitError, hk.UsageError):
+        return []
+    return [found for found in inspect.signature(thing).parameters.values() if found.name != "self"]
+
+
+def with_arguments(name, thing):
     """A line for the name, and one for each argument, with its place if it can be given by position."""
     yield name
-    if inspect.isfunction(thing) or (inspect.isclass(thing) and not issubclass(thing, Exception)):
-        for place, argument in enumerate(inspect.signature(thing).parameters.values()):
-            if argument.kind is argument.POSITIONAL_OR_KEYWORD and argument.name != "self":
-                yield f"{name} {argument.name} {place}"
-            elif argument.kind is argument.KEYWORD_ONLY:
-                yield f"{name} {argument.name}"
+    for place, argument in enumerate([] if thing in (hk.RunFailed, hk.Run) else arguments(thing)):
+        if argument.kind is argument.POSITIONAL_OR_KEYWORD:
+            yield f"{name} {argument.name} {place}"
+        elif argument.kind is argument.KEYWORD_ONLY:
+            yield f"{name} {argument.name}"
+
+
+def members(owner, listed):
+    cls = PUBLIC.get(owner) or pkgutil.resolve_name(f"hpcai_kit.{CLASSES[owner]}")
+    fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    assigned = re.findall(r"self\.(\w+)(?=[^()\n]* = |: )", inspect.getsource(cls))
+    for name in listed:
+        assert hasattr(cls, name) or name in fields or name in assigned, f"{owner} has no {name}"
+        method = inspect.getattr_static(cls, name, None) if name not in fields else None
+        yield from with_arguments(f"{owner}.{name}", method)
 
 
 def flags(command, name):
@@ -35,28 +82,32 @@ def flags(command, name):
         yield from flags(below, f"{name} {word}")
 
 
-def used_by_lessons():
-    for path in [*ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("solutions/*.ipynb")]:
-        code = "\n".join(cell.source for cell in notebook_files.read(path).cells if cell.cell_type == "code")
-        for module, names in re.findall(r"from (hpcai_kit\.[\w.]+) import ([\w, ]+)", code):
-            for name, _, alias in (part.strip().partition(" as ") for part in names.split(",")):
-                thing = getattr(__import__(module, fromlist=[name]), name)
-                parts = re.findall(rf"\b{alias or name}\.(\w+)", code) if inspect.ismodule(thing) else []
-                yield from spelt(f"{module}.{name}", thing)
-                for part in parts:
-                    yield from spelt(f"{module}.{name}.{part}", getattr(thing, part))
-
-
-def offered():
-    for prefix, package in (("hk", hk), ("hpcai_kit.planner", planner)):
-        for name in package.__all__:
-            yield from spelt(f"{prefix}.{name}", getattr(package, name))
+def documented():
+    for name, thing in PUBLIC.items():
+        yield from with_arguments(name, thing)
     yield from (f"hk.{name} {option}" for name in ("launch", "submit") for option in Options.__annotations__)
+    for owner, listed, *_ in rows("api.md", "Attributes and methods"):
+        yield from members(re.sub("^(an?|the) |`", "", owner), listed.split("`")[1::2])
+    yield from members("summary", names("measuring.md", "The summary"))
     yield from flags(typer.main.get_command(app), "hpcai")
-    yield from used_by_lessons()
 
 
 def test_nothing_is_taken_back_and_nothing_is_promised_by_accident():
-    promised, now = set(PROMISED.read_text().splitlines()), set(offered())
+    promised, now = set(PROMISED.read_text().splitlines()), set(documented())
     assert not promised - now, "programs that use these would break"
     assert not now - promised, f"to promise these for good, add them to {PROMISED.name}"
+
+
+def test_the_page_lists_every_public_name_and_command():
+    assert set(PUBLIC) == {*(f"hk.{n}" for n in hk.__all__), *(f"planner.{n}" for n in planner.__all__)}
+    commands = {line for line in flags(typer.main.get_command(app), "hpcai") if " -" not in line}
+    assert set(names("api.md", "Commands")) == commands - {"hpcai", "hpcai plan", "hpcai runs", "hpcai site"}
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLIC if name != "hk.Run"])
+def test_the_docstring_gives_the_arguments_the_result_and_the_errors(name):
+    text = inspect.getdoc(PUBLIC[name])
+    described = {word for entry in re.findall(r"^    ([\w, ]+): ", text, re.M) for word in entry.split(", ")}
+    assert {argument.name for argument in arguments(PUBLIC[name])} <= described
+    if inspect.isfunction(PUBLIC[name]):
+        assert "\nReturns:" in text and ("\nRaises:" in text or name == "hk.device")

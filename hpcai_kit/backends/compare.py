@@ -12,13 +12,13 @@ from hpcai_kit import launcher
 from hpcai_kit.backends.fit import COLLECTIVES, Curve, nccl_transport
 from hpcai_kit.backends.rank import time_collective
 from hpcai_kit.base.errors import UsageError
+from hpcai_kit.base.table import Table
 from hpcai_kit.base.units import format_bytes, format_seconds, parse_bytes
 from hpcai_kit.launcher import Placement, place
 from hpcai_kit.launcher.node import mpi_commands
 from hpcai_kit.launcher.placement import SiteName
-from hpcai_kit.launcher.runs import holding, launch
+from hpcai_kit.launcher.runs import allocated, launch_on
 from hpcai_kit.measure.describe import origin
-from hpcai_kit.measure.table import Table
 
 LARGEST_MESSAGE = 2**30
 Times = dict[str, dict[int, list[float]]]  # collective -> size -> the repeats' seconds
@@ -68,15 +68,12 @@ def _sweep(backend: str, collectives: Sequence[str], sizes: Sequence[int]) -> tu
 
 def measure(where: Placement, backend: str, collectives: Sequence[str], sizes: Sequence[int]) -> list[Curve]:
     """NCCL is timed on GPU tensors, and the others on CPU tensors."""
-    run = launch(
+    run = launch_on(
+        replace(where, device="cuda" if backend == "nccl" else "cpu"),
         _sweep,
         backend,
         collectives,
         sizes,
-        ranks=where.ranks,
-        nodes=where.nodes,
-        site=where.site,
-        device="cuda" if backend == "nccl" else "cpu",
         backend=None if backend == "nccl" else backend,
         stall_timeout=300 if backend == "mpi" else 60,  # MPI's finished collectives cannot be seen
         name=f"{backend} sweep",
@@ -120,10 +117,22 @@ def compare_backends(
     sizes: Sequence[int | str] | None = None,
     time: str | None = None,
 ) -> Curves:
-    """Time collectives by message size, within a node and, on a cluster, across `nodes`. Queues once.
+    """Time collectives by message size, within a node and, on a cluster, across nodes. It queues once.
 
-    By default on every backend that is there, from 256 bytes to 16 MiB (256 MiB on GPUs). A sweep stops
-    early once a message takes a quarter of a second. `hk.plot_backends` draws the result.
+    Args:
+        ranks, nodes, site, time: as for `hk.launch`.
+        backends: some of "nccl", "mpi" and "gloo"; by default all that are there.
+        collectives: their names, such as "all_reduce".
+        sizes: of the messages; by default from 256 bytes to 16 MiB, or 256 MiB on GPUs. A sweep stops early
+            once a message takes a quarter of a second.
+
+    Returns:
+        A curve for each backend, collective and link, as a list that shows as a table. See
+        `hk.plot_backends`.
+
+    Raises:
+        UsageError: if the request cannot work. Nothing is started.
+        RunFailed: if a run fails.
     """
     where = place(ranks=ranks, nodes=nodes, site=site)
     if where.ranks == 1 and ranks is None:
@@ -145,7 +154,7 @@ def compare_backends(
 
     per_node = where.ranks if local else where.ranks // where.nodes  # one machine's "nodes" have no network
     curves = Curves()
-    with holding(ranks=where.ranks, nodes=where.nodes, site=where.site, device=where.device, time=time):
+    with allocated(where, time) as where:
         for backend in backends:
             if per_node > 1 or backend != "nccl":
                 curves += measure(

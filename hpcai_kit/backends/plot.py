@@ -22,7 +22,18 @@ _MARKERS = {"nccl": "D", "mpi": "s", "gloo": "o"}
 
 @look.styled()
 def plot_backends(curves: Sequence[Curve], collective: str | None = None) -> Figure:
-    """What `hk.compare_backends` measured for one collective; by default its first."""
+    """Draw the time and the bus bandwidth of one collective against its size.
+
+    Args:
+        curves: what `hk.compare_backends` returned.
+        collective: by default the first that was measured.
+
+    Returns:
+        A matplotlib Figure, whose footnote says where the numbers came from.
+
+    Raises:
+        UsageError: if that collective was not measured.
+    """
     if not isinstance(curves, Sequence) or not curves or not all(isinstance(c, Curve) for c in curves):
         raise UsageError("plot_backends draws what hk.compare_backends returns.")
     shown = [curve for curve in curves if curve.collective == (collective or curves[0].collective)]

@@ -9,11 +9,11 @@ from typing import Any
 from hpcai_kit.base.errors import UsageError
 
 
-def require_count(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
+def require_count(name: str, value: Any, least: int = 1, limit: float = math.inf) -> int:
     """The value as an `int`. NumPy's integers pass, and booleans do not."""
     whole = type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
-    if not whole or not least <= value <= most:
-        limits = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
+    if not whole or not least <= value <= limit:
+        limits = f"of at least {least}" if limit == math.inf else f"from {least} to {limit:,}"
         raise UsageError(f"{name} must be a whole number {limits}, not {value!r:.60}.")
     return int(value)
 
@@ -22,11 +22,11 @@ def optional_count(name: str, value: Any, least: int = 1) -> int | None:
     return None if value is None else require_count(name, value, least)
 
 
-def require_amount(name: str, value: Any, least: float = 0, most: float = math.inf) -> None:
+def require_amount(name: str, value: Any, least: float = 0, limit: float = math.inf) -> None:
     """A finite number above zero."""
     number: Any = value if isinstance(value, Real) and not isinstance(value, bool) else math.nan
-    if not (0 < number < math.inf and least <= number <= most):
-        limits = "above zero" if most == math.inf else f"from {least:g} to {most:g}"
+    if not (0 < number < math.inf and least <= number <= limit):
+        limits = "above zero" if limit == math.inf else f"from {least:g} to {limit:g}"
         raise UsageError(f"{name} must be a number {limits}, not {value!r:.60}.")
 
 

@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from hpcai_kit.base.errors import UsageError
+
 Event = dict[str, Any]  # one line of a JSON Lines file; `kind` says which other keys it has
 
 
@@ -76,6 +78,15 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
         return None
+
+
+def require_format(version: Any, newest: int, what: object) -> None:
+    """Refuse what a later release wrote. `what` names the file in the message."""
+    if version not in range(newest + 1):
+        raise UsageError(
+            f"{what} has format {version!r:.20}, and this hpcai-kit reads up to {newest}. "
+            "Upgrade hpcai-kit to open it."
+        )
 
 
 def append_event(path: Path, *events: Event) -> None:

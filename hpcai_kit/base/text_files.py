@@ -1,25 +1,48 @@
 """Bytes to text, for every file that a user's editor, shell or spreadsheet may have saved."""
 
-import codecs
+import csv
 import gzip
+import io
 import zlib
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from hpcai_kit.base.errors import UsageError
 
-UTF8 = "utf-8-sig"  # with or without a byte-order mark
 _GZIP = b"\x1f\x8b"
-_WIDE = {  # UTF-32 first: its little-endian mark starts with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",  # PowerShell's `>`, and Excel's "Unicode text"
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+SEPARATORS = "\t;|,"
 
 
-def encoding_of(start: bytes) -> str:
-    """By a file's first four bytes."""
-    return next((name for mark, name in _WIDE.items() if start.startswith(mark)), UTF8)
+def decode(data: bytes) -> str:
+    """By its byte-order mark, or else as UTF-8, or else as Windows' usual code page."""
+    from bs4 import UnicodeDammit
+
+    return UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+
+
+def open_text(file: Any, errors: str) -> io.TextIOWrapper:
+    """Stream a buffered binary file as text: by its byte-order mark, or else as UTF-8."""
+    from bs4.dammit import EncodingDetector
+
+    start = file.peek(4)[:4]
+    rest, encoding = EncodingDetector.strip_byte_order_mark(start)
+    file.read(len(start) - len(rest))
+    return io.TextIOWrapper(file, encoding or "utf-8", errors)
+
+
+def find_header(lines: Sequence[str], score: Callable[[list[str]], Any]) -> tuple[int, str, list[str]]:
+    """The first line of a table whose fields score highest: its index, its separator and its fields."""
+    options = (
+        (
+            index,
+            mark,
+            [field.strip() for field in next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])],
+        )
+        for index, line in enumerate(lines)
+        for mark in SEPARATORS
+    )
+    return max(options, key=lambda option: score(option[2]), default=(0, ",", []))
 
 
 def read_start(path: Path, size: int) -> tuple[bytes, bool]:
@@ -32,13 +55,9 @@ def read_start(path: Path, size: int) -> tuple[bytes, bool]:
         raise UsageError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def read_text(path: Path, most_mib: int = 1) -> str:
+def read_text(path: Path, max_mib: int = 1) -> str:
     """A whole file, with plain line ends and spaces."""
-    data, _ = read_start(path, most_mib * 2**20 + 1)
-    if len(data) > most_mib * 2**20:
-        raise UsageError(f"{path} is larger than {most_mib} MiB, the limit.")
-    try:
-        text = data.decode(encoding_of(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
+    data, _ = read_start(path, max_mib * 2**20 + 1)
+    if len(data) > max_mib * 2**20:
+        raise UsageError(f"{path} is larger than {max_mib} MiB, the limit.")
+    return decode(data).replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")

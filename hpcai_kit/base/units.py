@@ -44,7 +44,7 @@ def format_seconds(seconds: float) -> str:
     return f"{number(seconds / scale)} {unit}"
 
 
-def spell_time(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     if seconds < 10:
         return f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)
@@ -57,7 +57,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def spell_ranks(ranks: Sequence[int], noun: str = "rank") -> str:
+def format_ranks(ranks: Sequence[int], noun: str = "rank") -> str:
     """[0, 2, 3, 4] is "ranks 0, 2-4"."""
     spans: list[list[int]] = []
     for rank in sorted(ranks):
@@ -85,7 +85,7 @@ def parse_time(value: str | int) -> int:
 
 
 def _bytes_in(text: str, bare: int, per_gb: int) -> float:
-    """NaN if it is no size. `bare` is the unit of a plain number. "GB" has the base `per_gb`, and "G" 1024."""
+    """NaN if it is no size. `bare` is a plain number's unit. "GB" has the base `per_gb`, and "G" 1024."""
     match = re.fullmatch(r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(ib?|b)?|(b))?", text.strip().lower())
     if not match:
         return math.nan

@@ -10,7 +10,6 @@ from typer import Argument, Option
 from typer.core import TyperGroup
 
 from hpcai_kit.base.errors import UsageError
-from hpcai_kit.cli.train import _without_traceback
 
 
 class _WorkloadFirst(TyperGroup):
@@ -59,6 +58,7 @@ def bench(
             raise UsageError("Put options after the command: hpcai bench compare A B --json.")
         return
     from hpcai_kit.benchmark.comparison import destination
+    from hpcai_kit.launcher.job import without_traceback
 
     destination(out)  # find out now, not after the wait in the queue
     from hpcai_kit.benchmark import run as experiment
@@ -73,7 +73,7 @@ def bench(
     )
     if compile_ is None:
         compile_ = place_recipe(recipe, ranks, nodes, site, device).device == "cuda"
-    with redirect_stdout(sys.stderr), _without_traceback():
+    with redirect_stdout(sys.stderr), without_traceback():
         report = experiment.bench(
             workload,
             recipe,

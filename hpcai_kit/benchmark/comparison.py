@@ -14,12 +14,12 @@ from hpcai_kit.base.units import counted
 from hpcai_kit.benchmark import fairness, page, sections
 from hpcai_kit.benchmark.page import Section
 from hpcai_kit.benchmark.report import FORMAT, Report
-from hpcai_kit.measure.telemetry.reading import spell_missing
+from hpcai_kit.measure.telemetry.reading import format_missing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MOST_REPORTS = 32
+MAX_REPORTS = 32
 
 
 def destination(out: str | os.PathLike[str], kind: str = "bench") -> tuple[Path, Path]:
@@ -71,7 +71,7 @@ class Benchmark(Report):
         return f"{self.label}: {rate} sequences a second" + (f" of {self.workload}" if self.workload else "")
 
     def _sections(self) -> list[Section]:
-        notes = [*_points(fairness.doubts(self)), *self.notes, *spell_missing(self.missing)]
+        notes = [*_points(fairness.doubts(self)), *self.notes, *format_missing(self.missing)]
         found = [sections.results([self]), sections.work([self])]
         return found + [Section("To keep in mind", points=notes)] * bool(notes)
 
@@ -176,14 +176,22 @@ def _reports(thing: Any) -> Iterator[Report]:
 
 
 def compare_benchmarks(*reports: Any) -> Comparison:
-    """Reports side by side, with what makes that unfair. Give them, their JSON files or folders of those.
+    """Set benchmark reports side by side, and list what makes the comparison unfair.
 
-    The first is the baseline. A dictionary in the reports' format can stand for a published result.
+    Args:
+        reports: reports, their JSON files, or folders of those. The first is the baseline. A dictionary in
+            the reports' format can stand for a published result.
+
+    Returns:
+        A comparison that shows as a table, with `.plot()` and `.save()`.
+
+    Raises:
+        UsageError: if a report cannot be read, or there are fewer than two.
     """
     found: dict[str, Report] = {}
     for report in _reports(reports):
-        if len(found) == MOST_REPORTS:
-            raise UsageError(f"At most {MOST_REPORTS} reports can be set side by side.")
+        if len(found) == MAX_REPORTS:
+            raise UsageError(f"At most {MAX_REPORTS} reports can be set side by side.")
         labels = (f"{report.label} ({number})" if number > 1 else report.label for number in count(1))
         label = next(label for label in labels if label not in found)
         found[label] = replace(report, label=label)

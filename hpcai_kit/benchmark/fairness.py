@@ -45,7 +45,7 @@ DECISIVE = ("workload", "parameters", "sequence length", "precision", "compile",
 _MUST_BE_KNOWN = ("workload", "sequence length", "precision", "compile", "batch per device", "torch")
 
 
-def _spelt(value: Any) -> str:
+def _as_text(value: Any) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
     return f"{value:,.10g}" if isinstance(value, int | float) else str(value)
@@ -54,7 +54,7 @@ def _spelt(value: Any) -> str:
 def _differs(
     reports: Sequence[Report], topic: str, read: Callable[[Report], Any], why: str
 ) -> Iterator[Caution]:
-    known = [(report.label, _spelt(read(report))) for report in reports if read(report) is not None]
+    known = [(report.label, _as_text(read(report))) for report in reports if read(report) is not None]
     if len({value for _, value in known}) > 1:
         yield Caution(topic, f"{'; '.join(f'{label}: {value}' for label, value in known)}. {why}")
 
@@ -63,7 +63,7 @@ def doubts(report: Report) -> Iterator[Caution]:
     """Reasons not to take one report's figures at face value."""
     rate, rows = report.sequences_per_s, report.per_device
     if report.stand_in:
-        yield Caution("stand-in", f"{report.stand_in}. Its times are not those of the real thing.")
+        yield Caution("emulated", f"{report.stand_in}. Its times are not those of the real thing.")
     if len(report.repeats) < 3:
         yield Caution(
             "repeats", f"Only {counted(len(report.repeats), 'repeat')}, so the spread is not known."

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import TYPE_CHECKING
 
+from hpcai_kit.base.table import html_rows, printable, text_lines
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -23,29 +25,20 @@ class Section:
     points: list[str] = field(default_factory=list)
 
     def text(self) -> str:
-        rows = [[_printable(cell) for cell in row] for row in self.rows]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        points = [textwrap.TextWrapper(100, "  - ", "    ").fill(_printable(p)) for p in self.points]
+        lines = ["  " + line for line in text_lines(self.rows)]
+        points = [textwrap.TextWrapper(100, "  - ", "    ").fill(printable(p)) for p in self.points]
         return "\n".join([self.title, *filter(str.strip, lines), *points])
 
     def html(self) -> str:
-        def line(cells: list[str], tag: str) -> str:
-            return "".join(f'<{tag} style="text-align:left">{escape(cell)}</{tag}>' for cell in cells)
-
-        rows = [f"<tr>{line(row, 'td' if i else 'th')}</tr>" for i, row in enumerate(self.rows) if any(row)]
-        table = f'<table style="margin-left:0">{"".join(rows)}</table>' if rows else ""
-        points = f"<ul>{line(self.points, 'li')}</ul>" if self.points else ""
+        table = html_rows(self.rows) if self.rows else ""
+        points = (
+            f"<ul>{''.join(f'<li>{escape(point)}</li>' for point in self.points)}</ul>" if self.points else ""
+        )
         return f"<section><h4>{escape(self.title)}</h4>{table}{points}</section>"
 
 
-def _printable(text: str) -> str:
-    """A report may come from elsewhere, and must not steer the terminal."""
-    return "".join(letter if letter.isprintable() else " " for letter in text)
-
-
 def as_text(headline: str, sections: list[Section]) -> str:
-    return "\n\n".join([_printable(headline), *(section.text() for section in sections)])
+    return "\n\n".join([printable(headline), *(section.text() for section in sections)])
 
 
 def as_cell(headline: str, sections: list[Section]) -> str:

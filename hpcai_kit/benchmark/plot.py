@@ -19,7 +19,7 @@ def plot_reports(reports: Sequence[Report], headline: str) -> Figure:
     }
     origins = dict.fromkeys(f"{origin(r.device_name or r.device, r.source)}." for r in reports)
     how = " ".join(["Bars: the median repeat. Whiskers: the slowest and the fastest.", *origins])
-    how += " Hatched: a stand-in." if any(report.stand_in for report in reports) else ""
+    how += " Hatched: emulated." if any(report.stand_in for report in reports) else ""
     figure = look.new_plot((10, 0.9 + 0.5 * len(reports)), headline, [], how=how)
     grid = figure.subplots(1, len(panels), sharey=True)
     colours = look.BLUE, look.GREEN, look.ORANGE
@@ -37,7 +37,7 @@ def plot_reports(reports: Sequence[Report], headline: str) -> Figure:
                 xerr=whiskers if len(report.repeats) > 1 else None,
                 capsize=3,
                 color=colour,
-                hatch=look.STAND_IN_HATCH if report.stand_in else None,
+                hatch=look.EMULATED_HATCH if report.stand_in else None,
             )
             axes.text(spread.high + 0.03 * most, row, number(spread.median), va="center")
         axes.set(title=title, xlim=(0, 1.3 * most), ylim=(len(reports) - 0.5, -0.5))

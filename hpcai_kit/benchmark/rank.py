@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
-from itertools import tee
 from typing import Any
 
 import psutil
@@ -21,7 +20,7 @@ from hpcai_kit.measure import cuda_memory, devices, telemetry
 from hpcai_kit.measure.gpu_speed import half_precision
 from hpcai_kit.measure.meter import Meter
 from hpcai_kit.records import emit
-from hpcai_kit.training.batches import global_batches, load, pieces
+from hpcai_kit.training.batches import local_batches
 from hpcai_kit.training.loop import Plan, describe
 from hpcai_kit.training.precision import precision_stand_in
 from hpcai_kit.training.trainer import Trainer
@@ -42,16 +41,6 @@ def _agreed(value: float, op: Any) -> float:
     tensor = torch.tensor([value], dtype=torch.float64, device=launcher.device())
     dist.all_reduce(tensor, op)
     return tensor.item()
-
-
-def _stepper(trainer: Trainer, plan: Plan) -> Callable[[], torch.Tensor]:
-    """Each call takes one step on a new batch. Loading it is a part of the step."""
-    workload, recipe = plan.workload, plan.recipe
-    order = global_batches(len(workload.data), workload.batch_size, plan.seed)
-    shares, ahead = tee(pieces(batch, trainer.rank, trainer.ranks, recipe.accumulation) for batch in order)
-    indices = (piece for share in ahead for piece in share)
-    batches = load(workload, indices, trainer.device, recipe.workers, plan.seed + trainer.rank)
-    return lambda: trainer.step(batches, [len(piece) for piece in next(shares)])
 
 
 def _timed(step: Callable[[], torch.Tensor], steps: int) -> tuple[float, float]:
@@ -90,7 +79,10 @@ def bench_rank(plan: Plan, method: Method, facts: dict[str, Any]) -> None:
             stack.enter_context(cuda_memory.limited(device, budget))
         emit("phase", text="building the model")
         trainer = Trainer(plan.workload, plan.recipe, device, plan.seed)
-        step = _stepper(trainer, plan)
+        batches = local_batches(plan.workload, plan.recipe, device, plan.seed)
+
+        def step() -> torch.Tensor:  # loading its batch is a part of it
+            return trainer.step(*next(batches))
 
         emit("phase", text="compiling and warming up" if plan.recipe.compile else "warming up")
         began = time.perf_counter()
@@ -134,7 +126,7 @@ def _work(plan: Plan, trainer: Trainer) -> dict[str, Any]:
         **{name: known[name] for name in ("label", "workload", "global_batch", "stand_in", "notes")},
         **{name: settings[name] for name in ("strategy", "precision", "compile")},
         "settings": {name: settings[name] for name in costly},
-        "parameters": trainer.whole_size or sum(p.numel() for p in trainer.model.parameters()),
+        "parameters": trainer.whole_size,
         "threads": torch.get_num_threads(),
     }
 

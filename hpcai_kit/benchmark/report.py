@@ -10,11 +10,12 @@ from types import UnionType
 from typing import Any, Self, get_args, get_origin
 
 from hpcai_kit.base.errors import UsageError
+from hpcai_kit.base.files import require_format
 from hpcai_kit.base.text_files import read_text
 from hpcai_kit.records import to_json
 
 FORMAT = 1
-MOST_MIB = 16  # a report of 4,096 ranks has about 2 MiB
+MAX_MIB = 16  # a report of 4,096 ranks has about 2 MiB
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,10 @@ class DeviceRow:
     power_limit_w: float | None = None
     rated_w: float | None = None  # the board's default limit
     temperature_c: float | None = None  # the highest; of the CPU, if that is the device
-    throttle: dict[str, float] = field(default_factory=dict)  # by reason, the share of the time
+    throttle: dict[str, float] = field(default_factory=dict)  # by reason, the fraction of the time
     processes: int | None = None  # the most that were on the GPU at once
     cores_used: float | None = None
-    waiting_for_core: float | None = None  # the share of the time
+    waiting_for_core: float | None = None  # the fraction of the time
 
 
 @dataclass(frozen=True, repr=False)
@@ -150,11 +151,7 @@ class Report:
             raise UsageError(
                 f'{name} is not a report of `hpcai bench`, with a "format" number and "repeats".'
             )
-        if stored["format"] > FORMAT:
-            raise UsageError(
-                f"{name} has format {stored['format']}, and this hpcai-kit reads up to {FORMAT}. "
-                "Upgrade hpcai-kit to open it."
-            )
+        require_format(stored["format"], FORMAT, name)
         try:
             report: Self = _build({"source": "recorded", **stored}, cls, "report")
             if report.devices < 1 or not report.repeats or report.sequences_per_s.low < 1e-9:
@@ -167,7 +164,7 @@ class Report:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:
-        text = read_text(Path(path).expanduser(), MOST_MIB)
+        text = read_text(Path(path).expanduser(), MAX_MIB)
         try:
             stored = json.loads(text)
         except (ValueError, RecursionError) as error:

@@ -18,7 +18,7 @@ from hpcai_kit.benchmark.rank import Method, bench_rank
 from hpcai_kit.launcher import Placement, RunFailed
 from hpcai_kit.launcher.live import display as live
 from hpcai_kit.launcher.placement import SiteName
-from hpcai_kit.launcher.runs import Run, launch
+from hpcai_kit.launcher.runs import Run, allocated, launch_on
 from hpcai_kit.training import Recipe, sizing, train
 from hpcai_kit.workloads import Workload
 
@@ -50,15 +50,29 @@ def bench(
     time: str | None = None,
     quiet: bool = False,
 ) -> Benchmark:
-    """Measure training's sequences per second, and joules per sequence. `.save(folder)` keeps the report.
+    """Measure training's sequences per second, and joules per sequence.
 
-    size, data:         of a built-in workload; by default "large" on GPUs and "tiny" on the CPU
-    precision, compile: override the recipe's. With neither, GPUs use 16 bits and compile, and CPUs do not.
-    batch_per_device:   by default the workload's batch. Or give the global `batch_size`, or `largest_batch`
-                        to search from there for the most that fits (on the CPU, in a `memory_budget`).
-    warmup:             steps that are left out; by default 10 on GPUs and 3 on the CPU
-    steps, seconds:     the length of each of the `repeats`; by default 10 s on GPUs and 1 s on the CPU
-    The other arguments are `hk.launch`'s.
+    Args:
+        workload: an `hk.Workload`, or the name of a built-in one.
+        recipe: an `hk.Recipe` of a data-parallel strategy.
+        size, data: of a built-in workload. By default BERT is "large" on GPUs and "tiny" on the CPU.
+        precision, compile: override the recipe's. With neither, GPUs use 16 bits and compile, and CPUs do
+            not.
+        batch_per_device: by default the workload's batch.
+        batch_size: the global batch, in place of `batch_per_device`.
+        largest_batch: search for the largest batch that fits. On the CPU this needs a `memory_budget`.
+        warmup: steps that are left out; by default 10 on GPUs and 3 on the CPU.
+        repeats: how many are timed.
+        steps, seconds: the length of a repeat; by default 10 s on GPUs and 1 s on the CPU.
+        label: the report's name.
+        ranks, nodes, site, device, backend, threads, time, quiet: as for `hk.launch`.
+
+    Returns:
+        The report. `.save(folder)` keeps it as JSON and HTML.
+
+    Raises:
+        UsageError: if the request cannot work. Nothing is started.
+        RunFailed: if a run fails.
     """
     best_precision = recipe is None if precision is None else precision == "auto"
     where = train.place_recipe(train.as_recipe(recipe), ranks, nodes, site, device)
@@ -69,7 +83,7 @@ def bench(
         precision="fp32" if best_precision else precision or recipe.precision,
         compile=recipe.compile if compile is None else compile,
     )
-    if recipe.strategy == "dp" or recipe.model_ranks > 1:
+    if recipe.parallelism.one_process or recipe.model_ranks > 1:
         raise UsageError('A benchmark is data-parallel, with a rank for each device: no "dp", tp or pp.')
     if batch_size is not None and (batch_per_device is not None or largest_batch):
         raise UsageError("The global batch size goes with neither a batch per device nor the largest batch.")
@@ -81,42 +95,48 @@ def bench(
     method = _method(warmup, repeats, steps, seconds, on_gpu, best_precision)
     where.backend(backend)
     workload, facts = _workload(workload, size, data, where)
-    if recipe.strategy == "auto" and workload.strategy:
-        recipe = replace(recipe, strategy=workload.strategy)
-    share = workload.batch_size if batch_per_device is None else batch_per_device
-    require_count("batch_per_device", share)
+    recipe = train.for_workload(recipe, workload)
+    per_device = workload.batch_size if batch_per_device is None else batch_per_device
+    require_count("batch_per_device", per_device)
 
     def run(batch: int, method: Method, quiet: bool) -> Run:
         plan = train.make_plan(replace(workload, batch_size=batch, held_out=None), recipe, where, None, 0)
         options: dict[str, Any] = {"backend": backend, "threads": threads, "time": time, "quiet": quiet}
-        options |= {name: getattr(where, name) for name in ("ranks", "nodes", "site", "device")}
         name = "bench" if method.repeats else f"bench trial {batch}"
-        return launch(bench_rank, replace(plan, notes=where.notes), method, facts, name=name, **options)
+        return launch_on(
+            where, bench_rank, replace(plan, notes=where.notes), method, facts, name=name, **options
+        )
 
-    def attempt(share: int, method: Method) -> Run | None:
+    def attempt(per_device: int, method: Method) -> Run | None:
         """Each in fresh processes: a rank that ran out of memory in mid-step cannot go on."""
         try:
-            done = run(share * where.ranks, method, quiet or not method.repeats)
+            done = run(per_device * where.ranks, method, quiet or not method.repeats)
         except RunFailed as failure:
             if failure.cause != "out_of_memory" and not _NO_ROOM.search(str(failure)):
                 raise
             done = None
         if not quiet and not (done and method.repeats):
-            live.tell(f"A batch of {share:,} per device {'fits' if done else 'does not fit'}.")
+            live.tell(f"A batch of {per_device:,} per device {'fits' if done else 'does not fit'}.")
         return done
 
     if not largest_batch:
-        return _report(run(share * where.ranks if batch_size is None else batch_size, method, quiet), label)
+        return _report(
+            run(per_device * where.ranks if batch_size is None else batch_size, method, quiet), label
+        )
     trial = replace(method, warmup=3 if on_gpu else 2, repeats=0)
-    with train.hold(where, time):
-        tried = largest.search(lambda share: attempt(share, trial) is not None, share, recipe.accumulation)
-        share = max((share for share, fitted in tried.items() if fitted), default=0)
-        while share >= recipe.accumulation:  # a long run may need a little more than its first steps
-            if done := attempt(share, method):
-                outcomes = {str(size): fitted for size, fitted in sorted((tried | {share: True}).items())}
+    with allocated(where, time) as where:
+        tried = largest.search(
+            lambda per_device: attempt(per_device, trial) is not None, per_device, recipe.accumulation
+        )
+        per_device = max((per_device for per_device, fitted in tried.items() if fitted), default=0)
+        while per_device >= recipe.accumulation:  # a long run may need a little more than its first steps
+            if done := attempt(per_device, method):
+                outcomes = {
+                    str(size): fitted for size, fitted in sorted((tried | {per_device: True}).items())
+                }
                 return replace(_report(done, label), largest_batch=outcomes)
-            tried[share] = False
-            share -= max(1, share // 20)
+            tried[per_device] = False
+            per_device -= max(1, per_device // 20)
     raise KitError(
         f"A batch of {recipe.accumulation} per device does not fit. "
         'Try a smaller size, activation checkpointing, or "fsdp" on more ranks.'

@@ -17,7 +17,7 @@ from hpcai_kit.base.errors import UsageError
 from hpcai_kit.base.text_files import read_text
 
 LENGTH, VOCABULARY = 384, 30_522
-MOST_MIB = 256  # SQuAD 2.0's training file has 40 MiB
+MAX_MIB = 256  # SQuAD 2.0's training file has 40 MiB
 _STRIDE, _LONGEST_QUESTION = 128, 64  # tokens
 _SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"]
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -78,7 +78,7 @@ class Windows(Dataset[Sample]):
 
 def _documents(path: Path) -> list[Any]:
     """The file's one JSON value, or one for each line."""
-    text = read_text(path, MOST_MIB)
+    text = read_text(path, MAX_MIB)
     documents: list[Any] = []
     at, decoder = 0, json.JSONDecoder()
     try:
@@ -159,7 +159,7 @@ def _tokenizer(path: Path, texts: Iterable[str]) -> Any:
 
     lower, splitter = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
     if (beside := path.with_name("vocab.txt")).is_file():
-        pieces = [line.strip() for line in read_text(beside, most_mib=4).rstrip().split("\n")]
+        pieces = [line.strip() for line in read_text(beside, max_mib=4).rstrip().split("\n")]
         if len(pieces) > VOCABULARY or not set(_SPECIAL) <= set(pieces):
             raise UsageError(f"{beside} needs {', '.join(_SPECIAL)}, and at most {VOCABULARY:,} lines.")
     else:

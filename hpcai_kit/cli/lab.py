@@ -1,6 +1,7 @@
 """hpcai lab: open the course in JupyterLab."""
 
 import os
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -20,13 +21,17 @@ def lab(
     browser: Annotated[bool, typer.Option(help="Open a browser, or only print the address.")] = True,
 ) -> None:
     """Open the course in JupyterLab. Where there is no copy of it, make one in ./hpcai-course first."""
-    from hpcai_kit.course.workspace import NoWorkspace, copy_course, find_workspace, select
+    from hpcai_kit.course.copying import copy_course, is_outdated
+    from hpcai_kit.course.workspace import NoWorkspace, find_workspace, select
 
     try:
         workspace = find_workspace()
     except NoWorkspace:
         workspace = Path("hpcai-course").resolve()
         copy_course(workspace)
+    if is_outdated(workspace):
+        update = f"hpcai new {shlex.quote(str(workspace))}"
+        print(f"This copy of the course is out of date. `{update}` updates it, and keeps your answers.")
     print(f"Opening the course in {workspace}", flush=True)
     notebook = select(workspace / "notebooks", ".ipynb", [lesson])[0]
     command = [

@@ -10,12 +10,16 @@ from hpcai_kit.base.units import counted
 
 
 def new(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if it is not there.")]) -> None:
-    """Copy the course to a folder of your own. Run again, it adds what is missing and overwrites nothing."""
-    from hpcai_kit.course.workspace import copy_course
+    """Copy the course to a folder of your own. Run again, it updates the copy and keeps your work."""
+    from hpcai_kit.course.copying import copy_course
 
     folder = folder.expanduser()
     copied = copy_course(folder)
     print(f"Copied {counted(len(copied.added), 'file')} to {folder}.")
+    if copied.updated:
+        print(f"Updated {counted(len(copied.updated), 'file')}. Your answers and progress are kept.")
+    if copied.backup:
+        print(f"Your earlier versions are in {copied.backup}.")
     if copied.kept:
         print(
             "These differ from the course's, and were kept. For a fresh one, rename yours and run this again."

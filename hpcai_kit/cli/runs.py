@@ -49,7 +49,7 @@ def show(run: RunId) -> None:
 
 @app.command()
 def cancel(run: RunId) -> None:
-    """End a run, and give back its nodes."""
+    """End a run, and release its nodes."""
     from hpcai_kit.launcher.runs import open_run
 
     found = open_run(run)

@@ -1,14 +1,13 @@
 """`hpcai train`."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from hpcai_kit.base.errors import KitError, UsageError
+from hpcai_kit.base.errors import UsageError
 
 
 def train(
@@ -28,7 +27,7 @@ def train(
     optimizer: Annotated[str, Option(help="adamw or sgd; with tables, also lazy_adamw")] = "adamw",
     schedule: Annotated[str, Option(help="Of the learning rate: constant or cosine")] = "constant",
     warmup: Annotated[int, Option(help="Steps over which the learning rate first rises")] = 0,
-    accumulation: Annotated[int, Option(help="Pieces in which a rank works through its share")] = 1,
+    accumulation: Annotated[int, Option(help="Micro-batches into which a rank splits its local batch")] = 1,
     clip: Annotated[float | None, Option(help="The most that the gradient's norm may be")] = None,
     compile_: Annotated[bool, Option("--compile", help="Compile each block")] = False,
     workers: Annotated[int, Option(help="Loader processes per rank")] = 0,
@@ -66,6 +65,7 @@ def train(
     """Train a built-in workload, and report what it cost and what it learned."""
     from hpcai_kit import workloads
     from hpcai_kit.base.units import format_bytes
+    from hpcai_kit.launcher.job import without_traceback
     from hpcai_kit.records import to_json
     from hpcai_kit.savings.ladder import Summaries
     from hpcai_kit.training import Recipe
@@ -95,7 +95,7 @@ def train(
     options: dict[str, Any] = {"data": data, "variable": variable, "label": label}
     options |= {"categories": categories, "ignore": ignore}
     where = experiment.place_recipe(recipe, ranks, nodes, site)
-    with redirect_stdout(sys.stderr), _without_traceback():
+    with redirect_stdout(sys.stderr), without_traceback():
         summary = experiment.train(
             workloads.workload(workload, size, **options)
             if size
@@ -133,22 +133,6 @@ def train(
     print(
         "Held out:", ", ".join(f"{name} {_figure(v)} {units}".strip() for name, v in summary.metrics.items())
     )
-
-
-@contextmanager
-def _without_traceback() -> Iterator[None]:
-    """Running out of memory, or a refusal inside a rank, is no bug: where it was raised does not matter."""
-    from hpcai_kit.launcher import RunFailed
-
-    try:
-        yield
-    except RunFailed as failure:
-        lines = [
-            line for line in str(failure).splitlines() if line and not line.startswith((" ", "Traceback"))
-        ]
-        if failure.cause != "out_of_memory" and "UsageError" not in lines[0]:
-            raise
-        raise KitError("\n".join(lines if failure.cause == "out_of_memory" else lines[:1])) from None
 
 
 def _figure(value: float | None) -> str:

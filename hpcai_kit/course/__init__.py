@@ -1,4 +1,4 @@
-"""The course's machinery: checks, progress and sliders. See docs/writing-lessons.md."""
+"""The course's machinery: checks, progress and sliders. See docs/contributing.md."""
 
 from hpcai_kit.course.checking import check
 from hpcai_kit.course.progress_file import progress

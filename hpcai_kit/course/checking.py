@@ -47,7 +47,7 @@ class Verdict:
         )
 
 
-def _judge(task: Task, answers: tuple[Any, ...]) -> tuple[State, str]:
+def _harness(task: Task, answers: tuple[Any, ...]) -> tuple[State, str]:
     try:
         return "passed", task.judge(*answers)
     except Mistake as mistake:
@@ -65,15 +65,23 @@ def _judge(task: Task, answers: tuple[Any, ...]) -> tuple[State, str]:
 
 
 def check(task: str, *answers: Any) -> Verdict:
-    """Try your answer to a task, as in `hk.check("03.ring", ring_all_reduce)`, and note the result.
+    """Try your answer to a task on this machine's CPU, and note the result for `hk.progress`.
 
-    The answer runs on this machine's CPU, never on a cluster. A wrong answer raises nothing.
+    Args:
+        task: its name, such as "03.ring".
+        answers: your functions or values.
+
+    Returns:
+        A verdict, which is true if the answer passed. A wrong answer raises nothing.
+
+    Raises:
+        UsageError: if there is no such task.
     """
     found = find_task(task)
     wanted = inspect.signature(found.judge)
     if len(answers) != len(wanted.parameters):
         raise UsageError(f'Call it as hk.check("{task}", {", ".join(wanted.parameters)}).')
-    verdict = Verdict(found.title, *_judge(found, answers))
+    verdict = Verdict(found.title, *_harness(found, answers))
     if verdict.state != "blank":
         try:
             note_attempt(task, passed=bool(verdict))

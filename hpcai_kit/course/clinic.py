@@ -1,4 +1,4 @@
-"""The patients of lesson 12. Reading this file gives away their diagnoses."""
+"""The cases of lesson 12. Reading this file gives away their diagnoses."""
 
 import random
 import time
@@ -55,7 +55,7 @@ def _train(cause: str, ranks: list[int]) -> None:
 
 
 def waiting_room() -> dict[str, Run]:
-    """Run each patient on two of this machine's cores."""
+    """Run each case on two of this machine's cores."""
     return {
         name: launch(_train, *fault, name=name, ranks=2, threads=1, site="local", device="cpu", quiet=True)
         for name, fault in FAULTS.items()

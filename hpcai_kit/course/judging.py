@@ -41,7 +41,7 @@ def on_ranks(
             quiet=True,
         )
     except RunFailed as failure:
-        if f"NotImplementedError: {BLANK}" in str(failure):
+        if failure.outcome.error_type == NotImplementedError.__name__ and BLANK in str(failure):
             raise NotImplementedError(BLANK) from None
         _echo(failure.run, ranks)
         headline = {**_ADVICE, **(advice or {})}.get(failure.cause or "", "Your code did not finish.")

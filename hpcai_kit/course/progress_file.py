@@ -6,7 +6,8 @@ from html import escape
 from pathlib import Path
 
 from hpcai_kit.base.errors import KitError
-from hpcai_kit.base.files import read_json, write_json
+from hpcai_kit.base.files import read_json, require_format, write_json
+from hpcai_kit.base.table import html_rows, text_lines
 from hpcai_kit.course.tasks import lessons, tasks_of
 from hpcai_kit.course.workspace import find_workspace
 
@@ -25,9 +26,7 @@ def _read(path: Path) -> dict[str, str]:
         return {}
     match read_json(path) if path.is_file() else None:
         case {"format": int(version)} if version > FORMAT:
-            raise KitError(
-                f"{path} has format {version}, and this hpcai-kit reads up to {FORMAT}. Upgrade it."
-            )
+            require_format(version, FORMAT, path)
         case {"format": int(), "tasks": dict(tasks)} if all(s in ("passed", "tried") for s in tasks.values()):
             return tasks
     raise KitError(f"{path} is not a progress file, or is damaged. Move it away to start afresh.")
@@ -66,12 +65,13 @@ class Progress:
         return f"{count} Next: {left[0].task}, in exercises/{left[0].lesson}.ipynb." if left else count
 
     def __repr__(self) -> str:
-        width = max((len(row.lesson) for row in self.rows), default=0)
-        lines = [
-            f"{lesson:{width}}  " + "  ".join(f"{_MARKS[row.state]} {row.task}" for row in rows)
+        marked = {
+            lesson: [f"{_MARKS[r.state]} {r.task}" for r in rows]
             for lesson, rows in self._by_lesson().items()
-        ]
-        return "\n".join([self._headline(), *lines])
+        }
+        return "\n".join(
+            [self._headline(), *text_lines([(lesson, "  ".join(m)) for lesson, m in marked.items()])]
+        )
 
     def _repr_html_(self) -> str:
         def entry(row: Row) -> str:
@@ -79,16 +79,21 @@ class Progress:
             mark = f'<b style="color: {_COLOURS[row.state]}">{_MARKS[row.state]}</b>'
             return f'<span title="{row.task}: {row.state}">{mark}&nbsp;{title}</span>'
 
-        cell = '<td style="text-align: left">'
         lines = [
-            f"<tr>{cell}<b>{lesson}</b></td>{cell}{' &emsp; '.join(map(entry, rows))}</td></tr>"
-            for lesson, rows in self._by_lesson().items()
+            (f"<b>{name}</b>", " &emsp; ".join(map(entry, rows))) for name, rows in self._by_lesson().items()
         ]
-        return f'<p>{self._headline()}</p><table style="margin-left: 0">{"".join(lines)}</table>'
+        return f"<p>{self._headline()}</p>{html_rows([(), *lines], text=str)}"
 
 
 def progress() -> Progress:
-    """Every task of the course: passed (✓), tried (✗) or still to do (○)."""
+    """Show every task of the course: passed (✓), tried (✗) or still to do (○).
+
+    Returns:
+        A table. Its `.rows` each have a `lesson`, `task`, `title` and `state`.
+
+    Raises:
+        KitError: if the progress file is damaged.
+    """
     states = _read(_path())
     return Progress(
         [

@@ -4,10 +4,10 @@ import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from hpcai_kit.base.errors import UsageError
-from hpcai_kit.course import checks
 
 BLANK = "your code here"  # the message of the NotImplementedError that stands in for an answer
 
@@ -24,13 +24,13 @@ class Task:
 
 def lessons() -> list[str]:
     """The lessons that have checks, such as "03_collectives"."""
-    names = (module.name for module in pkgutil.iter_modules(checks.__path__))
+    names = (module.name for module in pkgutil.iter_modules([str(Path(__file__).with_name("checks"))]))
     return sorted(name.removeprefix("lesson_") for name in names if name.startswith("lesson_"))
 
 
 def tasks_of(lesson: str) -> dict[str, Task]:
     """A lesson's tasks in order, by their full names, such as "03.ring"."""
-    module = import_module(f"{checks.__name__}.lesson_{lesson}")
+    module = import_module(f"hpcai_kit.course.checks.lesson_{lesson}")
     return {f"{lesson[:2]}.{name}": task for name, task in module.TASKS.items()}
 
 

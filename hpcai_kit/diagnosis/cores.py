@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from statistics import fmean
 
-from hpcai_kit.base.units import counted, number, spell_ranks
+from hpcai_kit.base.units import counted, format_ranks, number
 from hpcai_kit.diagnosis.findings import Finding
 from hpcai_kit.measure.telemetry.reading import RankTelemetry
 
@@ -62,7 +62,7 @@ def oversubscribed(ranks: Sequence[RankTelemetry], explained: Collection[int] = 
     strangers = (worst.rate("cores_busy_s") or 0) - ours
     if at_fault := [rank for rank in ranks if rank.rank in waits and is_greedy(rank, ranks)]:
         evidence += (
-            f" The threads and loader workers of {spell_ranks([rank.rank for rank in at_fault])} want "
+            f" The threads and loader workers of {format_ranks([rank.rank for rank in at_fault])} want "
             f"{number(fmean(map(_wanted, at_fault)))} cores{' each' * (len(at_fault) > 1)}, "
             f"and there {'is' if len(cores) == 1 else 'are'} {place} for {counted(len(sharing), 'rank')}."
         )

@@ -14,10 +14,18 @@ from hpcai_kit.records import RunRecord
 
 
 def diagnose(run: Any, /, *, columns: str | Sequence[str] | None = None) -> Diagnosis:
-    """Why a job is slow: findings, worst first, each with `cause`, `ranks`, `evidence`, `remedy`, `share`.
+    """Find why a job is slow.
 
-    run:     a run, its id, folder or summary; a Meter; or the path of an `nvidia-smi --format=csv` log
-    columns: for a log without a header, what was given to `--query-gpu`
+    Args:
+        run: a run, its id, folder or summary; a Meter; or the path of an nvidia-smi log.
+        columns: for a log without a header, what was given to `--query-gpu`.
+
+    Returns:
+        A list of findings, worst first, each with `cause`, `ranks`, `evidence`, `remedy` and `share`. Its
+        `.notes` say what could not be checked.
+
+    Raises:
+        UsageError: if there is no such run, or the log cannot be read.
     """
     run = getattr(run, "run_id", None) or run
     if isinstance(run, str | os.PathLike):

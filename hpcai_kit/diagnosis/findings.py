@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any
 
-from hpcai_kit.base.units import spell_ranks
+from hpcai_kit.base.units import format_ranks
 
 CAUSES = (
     "data_starved",
@@ -29,7 +29,7 @@ class Finding:
     ranks: list[int]  # those at fault, never those that only wait for them; in a log, the GPUs' indices
     evidence: str
     remedy: str
-    share: float | None  # at stake, from 0 to 1; None where the records cannot tell
+    share: float | None  # the estimated cost, from 0 to 1; None where the records cannot tell
     share_of: str = "a step"
 
 
@@ -43,8 +43,8 @@ class Diagnosis(list[Finding]):
         self.seen, self.notes, self._noun = seen, list(notes), noun
 
     def _headline(self, found: Finding) -> str:
-        where = f" on {spell_ranks(found.ranks, self._noun)}" if found.ranks else ""
-        return where + ("" if found.share is None else f": {found.share:.0%} of {found.share_of} at stake")
+        where = f" on {format_ranks(found.ranks, self._noun)}" if found.ranks else ""
+        return where + ("" if found.share is None else f": costs about {found.share:.0%} of {found.share_of}")
 
     def __repr__(self) -> str:
         lines = [] if self else ["No cause of slowness found."]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from hpcai_kit.base.units import counted, format_bytes, spell_ranks
+from hpcai_kit.base.units import counted, format_bytes, format_ranks
 from hpcai_kit.diagnosis.findings import DOCTOR, Finding
 from hpcai_kit.measure.telemetry.reading import RankTelemetry
 from hpcai_kit.records import Event
@@ -104,7 +104,7 @@ def _shared(
         guests = [other.rank for pid, other in neighbours.items() if pid in lasting and other.gpu in idle]
         strangers = lasting - neighbours.keys() - set(rank.machine.get("ancestors", ()))
         if len(together := sorted({*twins, *guests})) > 1:
-            evidence = f"{spell_ranks(together).capitalize()} compute on one GPU, so they take turns."
+            evidence = f"{format_ranks(together).capitalize()} compute on one GPU, so they take turns."
             remedy = (
                 'A plain "cuda" means GPU 0 in every rank. Call `torch.cuda.set_device(local_rank)` first.'
             )

@@ -1,6 +1,6 @@
 """What an nvidia-smi log can show, and no more.
 
-Utilisation is the share of the time in which *some* kernel ran. NCCL waits for other ranks inside a kernel,
+Utilisation is the fraction of time in which *some* kernel ran. NCCL waits for other ranks inside a kernel,
 so a GPU that waits for a straggler or for the network reads 100%. A low figure means that it got no work.
 """
 
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcai_kit.base.errors import UsageError
-from hpcai_kit.base.units import counted, spell_ranks, spell_time
+from hpcai_kit.base.units import counted, format_duration, format_ranks
 from hpcai_kit.diagnosis import gpus as rules
 from hpcai_kit.diagnosis.findings import DOCTOR, Diagnosis, Finding
 from hpcai_kit.diagnosis.of_run import mismatch
@@ -30,7 +30,7 @@ _TIME = "these GPUs' time"
 
 
 class _Gpu:
-    """One GPU's samples, from `start` to `end` as shares of the log."""
+    """One GPU's samples, from `start` to `end` as fractions of the log."""
 
     def __init__(self, log: GpuLog, start: float = 0.0, end: float = 1.0) -> None:
         self.index, self.count = log.index, len(log.columns["utilization.gpu"])
@@ -58,9 +58,9 @@ def diagnose_log(path: Path, columns: Sequence[str] | None = None) -> Diagnosis:
     notes, whole = list(log.notes), [_Gpu(gpu) for gpu in log.gpus]
     if blank := [gpu.index for gpu in whole if not len(gpu.use)]:
         notes.append(
-            f"No utilisation is reported for {spell_ranks(blank, 'GPU')}, as with MIG. That is not idleness."
+            f"No utilisation is reported for {format_ranks(blank, 'GPU')}, as with MIG. That is not idleness."
         )
-    lasting = f" over {spell_time(log.seconds)}" if log.seconds else ""
+    lasting = f" over {format_duration(log.seconds)}" if log.seconds else ""
     seen = f"Recorded by nvidia-smi: {counted(max(g.count for g in whole), 'sample')}"
     seen += f" of {counted(len(whole), 'GPU')}{lasting}."
     if max(gpu.count for gpu in whole) < FEWEST_SAMPLES:
@@ -74,7 +74,9 @@ def diagnose_log(path: Path, columns: Sequence[str] | None = None) -> Diagnosis:
     found += _underused([gpu for gpu in judged if gpu not in idle])
     found += _throttled([gpu for gpu in during if gpu not in idle])
     if log.seconds and start >= 0.25 * end and start * log.seconds >= LATE_S:
-        evidence = f"No GPU worked for the first {spell_time(start * log.seconds)}. That is the job's own "
+        evidence = (
+            f"No GPU worked for the first {format_duration(start * log.seconds)}. That is the job's own "
+        )
         evidence += "start-up only if the log began with the job."
         remedy = "Time the imports, the loading of data and the compiling. Do once, ahead, what can be."
         found.append(
@@ -84,7 +86,7 @@ def diagnose_log(path: Path, columns: Sequence[str] | None = None) -> Diagnosis:
 
 
 def _when_the_job_ran(gpus: Sequence[_Gpu]) -> tuple[float, float]:
-    """As shares of the log. A blip, such as CUDA's waking, does not begin or end a job."""
+    """As fractions of the log. A blip, such as CUDA's waking, does not begin or end a job."""
     spans = []
     for gpu in gpus:
         busy = np.flatnonzero((gpu.series > RESTING) & _holds_the_job(gpu))
@@ -111,7 +113,7 @@ def _idle(idle: Sequence[_Gpu], gpus: Sequence[_Gpu]) -> Iterator[Finding]:
     evidence = f"Utilisation averaged {np.mean([gpu.mean for gpu in idle]):.0%} there"
     if busy := [gpu for gpu in gpus if gpu not in idle]:
         evidence += f", and {np.mean([gpu.mean for gpu in busy]):.0%} on "
-        evidence += spell_ranks([gpu.index for gpu in busy], "GPU")
+        evidence += format_ranks([gpu.index for gpu in busy], "GPU")
     evidence += ". A log cannot tell whether these GPUs were given to your job."
     remedy = f"{rules.USE_THEM} {DOCTOR}"
     yield Finding("idle_devices", indices, evidence, remedy, len(idle) / len(gpus), "the GPUs")
@@ -164,18 +166,18 @@ def _throttled(gpus: Sequence[_Gpu]) -> Iterator[Finding]:
     held = []
     for gpu in gpus:
         lost = 1 - clocks[gpu.index] / fastest if gpu.index in clocks else 0.0
-        bits, heat = gpu.known("reasons", busy=True).astype(int), gpu.known("temperature.gpu")
+        bits, trial = gpu.known("reasons", busy=True).astype(int), gpu.known("temperature.gpu")
         shares = {name: float((bits & bit > 0).mean()) for bit, name in _BITS.items() if len(bits)}
         if why := rules.why_held(shares, power_cap_counts=lost >= rules.HELD):
             held.append(
                 (lost, gpu, why[0], f"says that {why[0]} slowed it for {why[1]:.0%} of its busy time.")
             )
-        elif lost >= rules.HELD and not len(bits) and len(heat) and heat.max() >= 80:
+        elif lost >= rules.HELD and not len(bits) and len(trial) and trial.max() >= 80:
             held.append((lost, gpu, "heat", "is hot and slow, though the log has no column of reasons."))
     if held:
         lost, gpu, words, said = max(held, key=lambda found: found[0])
         evidence = f"GPU {gpu.index} {said}"
         evidence += f" It ran at {clocks[gpu.index]:,.0f} MHz, against {fastest:,.0f}." if lost > 0.02 else ""
-        evidence += f" It reached {heat.max():.0f} °C." if len(heat := gpu.known("temperature.gpu")) else ""
+        evidence += f" It reached {trial.max():.0f} °C." if len(trial := gpu.known("temperature.gpu")) else ""
         indices, share = [found[1].index for found in held], lost if lost > 0.02 else None
         yield Finding("throttled", indices, evidence, rules.remedy_for_throttling(words), share, _TIME)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from hpcai_kit.base.errors import KitError
-from hpcai_kit.base.units import counted, format_seconds, spell_ranks
+from hpcai_kit.base.units import counted, format_ranks, format_seconds
 from hpcai_kit.diagnosis import cores, gpus, timing
 from hpcai_kit.diagnosis.findings import DOCTOR, Diagnosis, Finding
 from hpcai_kit.diagnosis.start import slow_start
@@ -109,10 +109,10 @@ def _idle_ranks(
     idle = [rank for rank in by_rank if rank not in stepping and used[rank] < 0.1 * busiest]
     if idle:
         evidence = (
-            f"{spell_ranks(idle).capitalize()} took no step and used almost no CPU time, while "
-            f"{spell_ranks(sorted(stepping))} trained."
+            f"{format_ranks(idle).capitalize()} took no step and used almost no CPU time, while "
+            f"{format_ranks(sorted(stepping))} trained."
         )
-        remedy = "Let every rank train on its own share of each batch, under DDP. Or ask for fewer ranks."
+        remedy = "Let every rank train on its own part of each batch, under DDP. Or ask for fewer ranks."
         yield Finding("idle_devices", idle, evidence, remedy, len(idle) / len(by_rank), "the ranks")
 
 

@@ -13,9 +13,9 @@ from itertools import chain, islice
 from pathlib import Path
 
 from hpcai_kit.base.errors import UsageError
-from hpcai_kit.base.text_files import encoding_of
+from hpcai_kit.base.text_files import find_header, open_text
 
-MOST_BYTES = 2**30  # about two weeks of 8 GPUs, at one sample a second
+MAX_BYTES = 2**30  # about two weeks of 8 GPUs, at one sample a second
 COMMAND = (
     "nvidia-smi --format=csv -l 1 --query-gpu=timestamp,index,utilization.gpu,memory.used,memory.total,"
     "power.draw,temperature.gpu,clocks.sm,clocks_throttle_reasons.active"
@@ -144,17 +144,20 @@ def _dmon_rows(lines: Iterable[str]) -> Iterator[list[str]]:
             yield [] if line.startswith("#") else [line.strip()]
 
 
+def _fields_of_a_log(fields: list[str]) -> tuple[int, int]:
+    """A header's known names count most. Without a header, values count."""
+    return len(_KNOWN.intersection(map(_name, fields))), sum(field[:1].isdigit() for field in fields)
+
+
 def read_log(path: Path, columns: Sequence[str] | None = None) -> SmiLog:
-    if path.stat().st_size > MOST_BYTES:
+    if path.stat().st_size > MAX_BYTES:
         raise UsageError(f"{path} is over 1 GiB. Cut out the hours of your job, with `head` or `tail`.")
-    with path.open("rb") as raw:
-        encoding = encoding_of(raw.read(4))
-    with path.open(encoding=encoding, errors="replace") as file:
+    with path.open("rb") as raw, open_text(raw, "replace") as file:
         lines = _without_junk(file)
         head = list(islice(lines, _HEAD))
         if any(map(_DMON_HEADER.match, head)):
             return _read_rows(_dmon_rows(chain(head, lines)), [], [], path)
-        separator = max("\t;|,", key=lambda mark: sum(mark in line for line in head))  # the first, in a tie
+        separator = find_header(head, _fields_of_a_log)[1]
 
         def rows(lines: Iterable[str]) -> Iterator[list[str]]:
             # One line at a time: a stray quotation mark must not swallow the lines after it.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 
-from hpcai_kit.base.units import format_seconds, spell_ranks
+from hpcai_kit.base.units import format_ranks, format_seconds
 from hpcai_kit.diagnosis.findings import Finding
 from hpcai_kit.records import Event
 
@@ -57,6 +57,6 @@ def slow_start(
     for arrival in (ready, set_up) if main == "setting up" else ():
         if (gap := max(arrival.values()) - min(arrival.values())) > parts[main] / 2:
             late = [rank for rank in began if arrival[rank] > min(arrival.values()) + gap / 2]
-            evidence += f" The others waited about {format_seconds(gap)} for {spell_ranks(late)}."
+            evidence += f" The others waited about {format_seconds(gap)} for {format_ranks(late)}."
             break
     yield Finding("slow_start", late, evidence, _REMEDIES[main], min(1.0, lost / whole), "the run")

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from hpcai_kit.base.units import counted, format_bytes, format_seconds, number, spell_ranks
+from hpcai_kit.base.units import counted, format_bytes, format_ranks, format_seconds, number
 from hpcai_kit.diagnosis.findings import Finding
 from hpcai_kit.diagnosis.steps import Array, Steps
 
@@ -169,7 +169,9 @@ def _communication_bound(steps: Steps, transfer: float) -> Finding:
     )
     if calls:
         listed = ", ".join(f"{count:,} × {op}" for op, count in calls.most_common(3))
-        evidence += f" A step on {spell_ranks(steps.ranks[:1])} has {listed}, of {format_bytes(size)} in all."
+        evidence += (
+            f" A step on {format_ranks(steps.ranks[:1])} has {listed}, of {format_bytes(size)} in all."
+        )
     if steps.pipelined:
         remedy = "In a pipeline, most of this is the bubble: use more micro-batches, or fewer stages."
     elif calls.total() >= 20 and size < calls.total() * 2**18:

@@ -7,27 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from hpcai_kit.measure.torch_private import SkipsStepsOnDevice, local_tensors
-
-
-def listed_values(gradient: Tensor) -> Tensor:
-    """The numbers that a gradient stores, to change in place."""
-    return local_tensors(gradient)[-1]
-
-
-def row_totals(gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A sparse gradient's rows, its values, and for each listing the sum of all listings of that row.
-
-    A row that was read twice is listed twice. `coalesce` merges the two, but the host must then wait for a
-    GPU to say how many rows are left. So on a GPU both listings stay, and both get the row's total.
-    """
-    if gradient.is_cpu:
-        gradient = gradient.coalesce()
-    (rows,), values = local_tensors(gradient)
-    if gradient.is_coalesced():
-        return rows, values, values
-    slots = torch.searchsorted(rows.sort().values, rows)  # equal rows get the same slot
-    return rows, values, torch.zeros_like(values).index_add_(0, slots, values).index_select(0, slots)
+from hpcai_kit.measure.torch_private import SkipsStepsOnDevice
+from hpcai_kit.training.clipping import row_totals
 
 
 class LazyAdamW(SkipsStepsOnDevice, torch.optim.Optimizer):

@@ -11,13 +11,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
-from hpcai_kit.base.errors import UsageError
-from hpcai_kit.dlrm.lazy_adamw import listed_values, row_totals
+from hpcai_kit.base.errors import Refused, UsageError
+from hpcai_kit.dlrm.lazy_adamw import LazyAdamW
 from hpcai_kit.dlrm.model import Embeddings
 from hpcai_kit.measure.torch_private import is_fake
-from hpcai_kit.training.strategies.parts import Parts
+from hpcai_kit.training.clipping import clip_over_ranks
+from hpcai_kit.training.strategies.base import Parameters, Parts
+from hpcai_kit.training.strategies.optimizers import UnfusedSGD
+from hpcai_kit.training.strategies.replicated import DDP
 
 
 def assign(sizes: Sequence[int], ranks: int) -> list[list[int]]:
@@ -106,7 +111,7 @@ class PlacedEmbeddings(nn.Module):
 
 
 def _batch_of_each_rank(batch: int, device: torch.device) -> list[int]:
-    """Ranks' shares may differ, and an all-to-all must be told how much to expect."""
+    """Local batches may differ in size, and an all-to-all must be told how much to expect."""
     if (ranks := dist.get_world_size()) == 1:
         return [batch]
     batches = exchange(torch.full((ranks,), batch, device=device), [1] * ranks, [1] * ranks)
@@ -132,38 +137,36 @@ def place_tables(root: nn.Module, device: torch.device, sparse: bool = True) -> 
     return parallel
 
 
-def distribute(parts: Parts) -> nn.Module:
-    return place_tables(parts.caller, parts.device, sparse=parts.recipe.optimizer != "adamw")
+class PlacedTables(DDP):
+    """The tables' gradients are sparse, except under AdamW, which always moves every row."""
 
+    label = "placed tables"
+    works_with = frozenset({"compile", "dry_run", "lazy_adamw"})
+    zero_stage = None
 
-@torch.no_grad()
-def unscale_and_clip(
-    model: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.GradScaler, most: float | None
-) -> None:
-    """Both go by the whole gradient, of which no rank holds all. Every rank calls this."""
-    if scaler.is_enabled():  # if one rank's tables overflowed, every rank must skip the step
-        gradients, norm = _gradients_and_norm(model)
-        listed_values(gradients[0]).add_(0 * norm)  # NaN, unless the norm is finite
-    if most is not None:
-        scaler.unscale_(optimizer)
-        gradients, norm = _gradients_and_norm(model)
-        factor = (most / (norm + 1e-6)).clamp(max=1)
-        for gradient in gradients:
-            listed_values(gradient).mul_(factor)
+    def distribute(self, parts: Parts) -> nn.Module:
+        sparse = parts.optimizer != "adamw"
+        if sparse and any(map(is_fake, parts.caller.parameters())):
+            raise Refused(
+                "The size of a sparse gradient depends on data, which a dry run lacks. Measure a run."
+            )
+        return place_tables(parts.caller, parts.device, sparse)
 
+    def optimizer(self, parameters: Parameters, name: str, lr: float, mesh: DeviceMesh | None) -> Optimizer:
+        if name == "adamw":
+            return super().optimizer(parameters, name, lr, mesh)
+        return (LazyAdamW if name == "lazy_adamw" else UnfusedSGD)(parameters, lr=lr)
 
-def _gradients_and_norm(model: nn.Module) -> tuple[list[Tensor], Tensor]:
-    """This rank's gradients, and the norm over every rank's tables and one copy of the rest."""
-    placed = {p for part in model.modules() if isinstance(part, PlacedEmbeddings) for p in part.parameters()}
-    gradients, squares = [], []
-    for parameter in model.parameters():
-        if parameter.grad is not None:
-            values = totals = parameter.grad
-            if parameter.grad.is_sparse:
-                _, values, totals = row_totals(parameter.grad)
-            gradients.append(parameter.grad)
-            # Over the listings of one row, values × total adds up to total².
-            squares.append((values * totals).sum() / (1 if parameter in placed else dist.get_world_size()))
-    total = torch.stack(squares).sum()
-    dist.all_reduce(total)
-    return gradients, total.sqrt()
+    def under_ddp(self, model: nn.Module) -> Parameters:
+        placed = {
+            p for part in model.modules() if isinstance(part, PlacedEmbeddings) for p in part.parameters()
+        }
+        return [parameter for parameter in super().under_ddp(model) if parameter not in placed]
+
+    def clip(
+        self, model: nn.Module, optimizer: Optimizer, scaler: torch.GradScaler, norm: float | None
+    ) -> None:
+        if norm is not None or scaler.is_enabled():
+            copies = dict.fromkeys(self.under_ddp(model), dist.get_world_size())
+            gradients = [(p.grad, copies.get(p, 1.0)) for p in model.parameters() if p.grad is not None]
+            clip_over_ranks(gradients, scaler, norm)

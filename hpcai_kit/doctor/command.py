@@ -20,7 +20,7 @@ def doctor(
         Path | None, typer.Option(help="For the recordings; by default the course's recordings/")
     ] = None,
 ) -> None:
-    """Check that the course will work on this machine or site, and say how to mend what will not."""
+    """Check that the course will work on this machine or site, and say how to fix what will not."""
     from hpcai_kit.course.workspace import find_workspace
     from hpcai_kit.doctor.examine import examine
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from hpcai_kit.base.errors import KitError
 from hpcai_kit.doctor import machine, network, scheduler
 from hpcai_kit.doctor.finding import Finding
-from hpcai_kit.launcher import Placement, RunFailed, place, reservations, sites
-from hpcai_kit.launcher.runs import holding, launch
+from hpcai_kit.launcher import Placement, RunFailed, place, sites
+from hpcai_kit.launcher.runs import allocated, launch_on
 
 __all__ = ["Finding", "examine"]
 
@@ -37,7 +37,7 @@ def examine(site: str | None = None, rehearse_into: Path | None = None) -> Itera
         ranks = None if where.ranks > 1 or where.device == "cuda" else 2  # two would not fit on one GPU
         placed = place(site=where, ranks=ranks, nodes=min(2, where.nodes))
         time = min(30 if rehearse_into else 5, (where.max_time or 1800) // 60) or 1
-        with holding(ranks=placed.ranks, nodes=placed.nodes, site=where, device=placed.device, time=time):
+        with allocated(placed, time) as placed:
             nodes = list(_nodes(placed)) if on_cluster else []
             yield from nodes
             if any(finding.level == "fail" for finding in nodes):
@@ -48,9 +48,7 @@ def examine(site: str | None = None, rehearse_into: Path | None = None) -> Itera
                 from hpcai_kit.doctor.rehearsing import rehearse
 
                 stage = "rehearsal"
-                yield from rehearse(
-                    replace(placed, held=reservations.current() if on_cluster else None), rehearse_into
-                )
+                yield from rehearse(placed, rehearse_into)
     except KitError as error:
         cause = error.cause if isinstance(error, RunFailed) else ""
         yield Finding(stage, "fail", str(error), _REMEDIES.get(cause, _USUAL_REMEDY))
@@ -58,13 +56,8 @@ def examine(site: str | None = None, rehearse_into: Path | None = None) -> Itera
 
 def _nodes(placed: Placement) -> Iterator[Finding]:
     """One CPU rank a node, with no process group: it must start even where CUDA or Gloo is broken."""
-    run = launch(
-        machine.look_from_cpu_rank,
-        ranks=placed.nodes,
-        nodes=placed.nodes,
-        site=placed.site,
-        device="cpu",
-        backend=None,
+    run = launch_on(
+        replace(placed, ranks=placed.nodes, device="cpu"), machine.look_from_cpu_rank, backend=None
     )
     hosts = " and ".join(facts.host for facts in run.results)
     yield Finding("shared folder", "ok", f"{hosts} can read and write {run.folder.parent}")

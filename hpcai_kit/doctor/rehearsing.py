@@ -10,25 +10,25 @@ import torch
 from hpcai_kit import workloads
 from hpcai_kit.doctor.finding import Finding
 from hpcai_kit.launcher import Placement, RunFailed, device
-from hpcai_kit.launcher.runs import launch
+from hpcai_kit.launcher.runs import launch_on
 from hpcai_kit.measure.summary import source_of
 from hpcai_kit.savings.ladder import NOT_A_RECORDING, ladder
 from hpcai_kit.savings.scaling import scaling
 from hpcai_kit.training import Recipe, sizing, train
-from hpcai_kit.training.batches import pieces
+from hpcai_kit.training.batches import micro_batches
 from hpcai_kit.training.checkpoints.state import whole
 from hpcai_kit.training.loop import Plan
 from hpcai_kit.training.precision import precision_stand_in
-from hpcai_kit.training.strategies import STRATEGIES
+from hpcai_kit.training.strategies import STRATEGIES, strategy_named
 from hpcai_kit.training.trainer import Trainer
 from hpcai_kit.workloads.definition import to_device
 
 _TOLERANCE = {"fp32": 1e-4, "bf16": 5e-2, "fp16": 5e-2}  # of the gradient's norm
-_RECIPES = [Recipe(strategy) for strategy in STRATEGIES if strategy != "tables"]  # climate has no tables
+_RECIPES = [Recipe(name) for name in STRATEGIES if "any model" in strategy_named(name).works_with]
 
 
 def gradient_error(plan: Plan) -> float:
-    """How far this recipe's gradient is from one plain fp32 process's, as a share of its norm."""
+    """How far this recipe's gradient is from one plain fp32 process's, as a fraction of its norm."""
     workload, here = plan.workload, device()
     torch.backends.cudnn.allow_tf32 = False  # or the two would differ by its rounding
     torch.manual_seed(plan.seed)
@@ -36,9 +36,9 @@ def gradient_error(plan: Plan) -> float:
     workload.loss(plain, to_device(workload.batch(), here)).backward()
     with precision_stand_in(plan.recipe.precision):
         trainer = Trainer(workload, plan.recipe, here, plan.seed, plan.devices)
-        (share,) = pieces(list(range(workload.batch_size)), trainer.rank, trainer.ranks, 1)
-        batch = torch.utils.data.default_collate([workload.data[index] for index in share])
-        trainer.compute_gradients(iter([to_device(batch, here)]), [len(share)])
+        (local,) = micro_batches(list(range(workload.batch_size)), trainer.rank, trainer.ranks, 1)
+        batch = torch.utils.data.default_collate([workload.data[index] for index in local])
+        trainer.compute_gradients(iter([to_device(batch, here)]), [len(local)])
     ours, theirs = (
         torch.cat([whole(p.grad).flatten() for p in model.parameters() if p.grad is not None])
         for model in (trainer.model, plain)
@@ -52,25 +52,16 @@ def rehearse(placed: Placement, folder: Path) -> Iterator[Finding]:
     gpu = sizing.gpu_of(placed)
     for recipe in [*_RECIPES, Recipe("fsdp", gpu.half if gpu else "bf16", activation_checkpointing="full")]:
         part = train.narrowed(placed, recipe)
-        if recipe.strategy == "dp" and part.ranks == 1:
+        if recipe.parallelism.one_process and part.ranks == 1:
             yield Finding(
                 recipe.label, "warn", "not tried: one rank a node", "DP needs `ranks_per_node` above 1."
             )
             continue
         plan = train.make_plan(workload, recipe, part, None, seed=0)
-        ranks = part.ranks // plan.devices
+        ranks = replace(part, ranks=part.ranks // plan.devices)
         remedy = "Leave this strategy out of the class, and report it with the output of `hpcai doctor`."
         try:
-            errors = launch(
-                gradient_error,
-                plan,
-                ranks=ranks,
-                nodes=part.nodes,
-                site=part.site,
-                device=part.device,
-                stall_timeout=120,
-                quiet=True,
-            ).results
+            errors = launch_on(ranks, gradient_error, plan, stall_timeout=120, quiet=True).results
         except RunFailed as failure:
             yield Finding(recipe.label, "fail", str(failure), remedy)
             continue

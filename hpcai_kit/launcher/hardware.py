@@ -99,7 +99,11 @@ def ranks_per_gpu() -> int:
 
 
 def device() -> "torch.device":
-    """This rank's device. Outside a rank: the first GPU if there is one, else the CPU."""
+    """The device to put tensors on.
+
+    Returns:
+        In a rank, its own GPU or the CPU. Elsewhere, the first GPU if there is one, else the CPU.
+    """
     import torch
 
     return torch.device(os.environ.get("HPCAI_RANK_DEVICE") or ("cuda:0" if gpus() else "cpu"))

@@ -3,26 +3,35 @@
 import pickle
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from hpcai_kit.base.errors import KitError, UsageError
-from hpcai_kit.base.units import spell_ranks
+from hpcai_kit.base.units import format_ranks
 from hpcai_kit.launcher import schedulers, shipping
+from hpcai_kit.launcher.unpickling import Unpickler
 from hpcai_kit.records import Outcome, RunRecord, pause_after
 
 
 class RunFailed(KitError):
-    """A run did not finish. The message is the report; `rank` failed first, and `cause` says how."""
+    """A run did not finish. The message is its report.
+
+    Attributes:
+        run: the run, whose logs and summary can still be read.
+        rank: the rank that failed first, or None.
+        cause: such as "exception" or "deadlock". docs/launching.md lists them.
+        outcome: all that is known of how it ended.
+    """
 
     def __init__(self, run: "Job", outcome: Outcome) -> None:
         super().__init__(outcome.report)
         self.run, self.rank, self.cause = run, outcome.rank, outcome.cause or outcome.state
-        self._outcome = outcome
+        self.outcome = outcome
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RunFailed, (self.run, self._outcome)
+        return RunFailed, (self.run, self.outcome)
 
 
 class Job:
@@ -37,10 +46,10 @@ class Job:
     def folder(self) -> Path:
         return self.record.folder
 
-    def status(self) -> tuple[str, str]:
+    def status(self, waiting: bool = False) -> tuple[str, str]:
         """The state, and in plain words what the run is waiting for, if anything."""
         if (outcome := self.record.outcome) is None:
-            queued_for = schedulers.of(self.record).check(self.record)  # this ends a run whose job is gone
+            queued_for = schedulers.of(self.record).check(self.record, waiting)  # notes a job that is gone
             if (outcome := self.record.outcome) is None:
                 if queued_for:
                     return "queued", queued_for
@@ -69,7 +78,7 @@ class Job:
     def watch(self) -> Iterator[tuple[str, str]]:
         """Yield the status, again and again, until the run has ended."""
         began = time.monotonic()
-        while (status := self.status())[0] in ("queued", "starting", "running"):
+        while (status := self.status(waiting=True))[0] in ("queued", "starting", "running"):
             yield status
             time.sleep(pause_after(began, self.record.info.ranks))
 
@@ -88,7 +97,7 @@ class Job:
             raise RunFailed(self, outcome)
 
     def cancel(self) -> None:
-        """End the run and give back its nodes. A run that has ended stays as it is."""
+        """End the run and release its nodes. A run that has ended stays as it is."""
         if self.record.outcome is None:
             stall = self.record.last(None, "stall") or {"report": ""}
             self.record.end(Outcome("cancelled", report=f"The run was cancelled. {stall['report']}".strip()))
@@ -106,7 +115,7 @@ class Job:
             with shipping.open_own_pickle(
                 self.record.rank_file(rank, "pkl"), self.record.info.python
             ) as file:
-                return pickle.load(file)
+                return Unpickler(file).load()
         except (OSError, EOFError, ImportError, AttributeError, pickle.UnpicklingError) as error:
             raise KitError(f"Cannot load the result of rank {rank}: {error}") from error
 
@@ -114,6 +123,17 @@ class Job:
         """All that a rank has printed."""
         ranks = list(range(self.record.info.ranks))
         if rank not in ranks:
-            raise UsageError(f"There is no rank {rank!r}: this run has {spell_ranks(ranks)}.")
+            raise UsageError(f"There is no rank {rank!r}: this run has {format_ranks(ranks)}.")
         file = self.record.rank_file(rank, "log")
         return file.read_text(errors="replace") if file.exists() else ""
+
+
+@contextmanager
+def without_traceback() -> Iterator[None]:
+    """Running out of memory, or a refusal inside a rank, is no bug: where it was raised does not matter."""
+    try:
+        yield
+    except RunFailed as failure:
+        if failure.cause != "out_of_memory" and failure.outcome.error_type != UsageError.__name__:
+            raise
+        raise KitError(failure.outcome.brief or str(failure)) from None

@@ -102,7 +102,7 @@ def _age_mark(pid: int) -> float | None:
         return None
 
 
-def check(record: RunRecord) -> str | None:
+def check(record: RunRecord, waiting: bool) -> str | None:
     server = record.last(None, "submitted")
     if server and server["host"] == socket.gethostname():
         mark = _age_mark(server["pid"])

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from hpcai_kit.base.units import counted
 from hpcai_kit.records import RunRecord
 
-MOST_LINES = 1000  # on screen, for the whole run; the files keep everything
-MOST_COLUMNS = 2000
+MAX_LINES = 1000  # on screen, for the whole run; the files keep everything
+MAX_COLUMNS = 2000
 _CHUNK = 256 * 1024
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
 # torch 2.8 prints the first for every new group. DDP prints the second for a setting that hk.train chose.
@@ -17,7 +17,7 @@ _NOISE = re.compile(rb"\[Gloo\] Rank \d+ is connected to |.{,80}find_unused_para
 def clean_line(raw: bytes) -> str:
     """A line as a terminal would leave it: a progress bar's last state, without escape codes."""
     text = _CONTROL.sub("", raw.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace"))
-    return text if len(text) <= MOST_COLUMNS else text[:MOST_COLUMNS] + " […]"
+    return text if len(text) <= MAX_COLUMNS else text[:MAX_COLUMNS] + " […]"
 
 
 def last_lines(record: RunRecord, rank: int, count: int) -> list[str]:
@@ -42,7 +42,7 @@ class OutputTail:
         self._record = record
         self._places = [_Place() for _ in range(record.info.ranks)]
         # Each rank has its own share, so that one rank's flood does not silence the others.
-        self._share = max(20, MOST_LINES // record.info.ranks)
+        self._share = max(20, MAX_LINES // record.info.ranks)
 
     def read(self, *, ended: bool = False) -> list[str]:
         """The lines finished since the last call; once the run has `ended`, the unfinished ones too."""
@@ -69,7 +69,7 @@ class OutputTail:
                     *whole, rest = (place.unfinished + data).split(b"\n")
                     lines += [line for line in whole if not _NOISE.match(line)]
                     # Keep only what could be shown of a line that never ends.
-                    place.unfinished = rest[rest.rstrip(b"\r").rfind(b"\r") + 1 :][: 8 * MOST_COLUMNS]
+                    place.unfinished = rest[rest.rstrip(b"\r").rfind(b"\r") + 1 :][: 8 * MAX_COLUMNS]
         except FileNotFoundError:
             pass
         if ended and place.unfinished:

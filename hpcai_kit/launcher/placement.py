@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from hpcai_kit.base.checks import optional_count
 from hpcai_kit.base.errors import UsageError
-from hpcai_kit.base.units import counted, parse_time, spell_time
+from hpcai_kit.base.units import counted, format_duration, parse_time
 from hpcai_kit.launcher import hardware, reservations, sites
 from hpcai_kit.launcher.node import mpi_commands
 from hpcai_kit.launcher.sites import Site
 
-MOST_RANKS_PER_MACHINE = 64
-MOST_RANKS = 4096
+MAX_RANKS_PER_MACHINE = 64
+MAX_RANKS = 4096
 
 SiteName = str | os.PathLike[str] | Site | None
 
@@ -52,16 +52,16 @@ class Placement:
 
     def time_limit(self, asked: str | int | None, *, reserving: bool = False) -> int | None:
         """Seconds. None is no limit; 0 asks the scheduler for none."""
-        most = self.site.max_time or math.inf
+        maximum = self.site.max_time or math.inf
         if asked is None:
             if self.site.scheduler == "local" or self.held:
                 return None
             usual = self.site.reserve_time if reserving else self.site.time
-            return usual if 0 < usual < most else self.site.max_time or 0
+            return usual if 0 < usual < maximum else self.site.max_time or 0
         seconds = parse_time(asked)
-        if (seconds or math.inf) > most:
+        if (seconds or math.inf) > maximum:
             raise UsageError(
-                f"time={asked!r} is more than the {spell_time(most)} that {self.site.name} allows."
+                f"time={asked!r} is more than the {format_duration(maximum)} that {self.site.name} allows."
             )
         return seconds
 
@@ -87,11 +87,13 @@ def _check_size(site: Site, ranks: int, nodes: int) -> None:
             f"try ranks={math.ceil(ranks / nodes) * nodes}."
         )
     on_one_machine = ranks if site.scheduler == "local" else ranks // nodes
-    if on_one_machine > MOST_RANKS_PER_MACHINE:
-        raise UsageError(f"{on_one_machine:,} ranks on one machine: the limit is {MOST_RANKS_PER_MACHINE}.")
-    for noun, asked, most in (("rank", ranks, site.max_ranks), ("node", nodes, site.max_nodes)):
-        if most and asked > most:
-            raise UsageError(f"{asked} {noun}s is more than the {most} that {site.name} allows one person.")
+    if on_one_machine > MAX_RANKS_PER_MACHINE:
+        raise UsageError(f"{on_one_machine:,} ranks on one machine: the limit is {MAX_RANKS_PER_MACHINE}.")
+    for noun, asked, maximum in (("rank", ranks, site.max_ranks), ("node", nodes, site.max_nodes)):
+        if maximum and asked > maximum:
+            raise UsageError(
+                f"{asked} {noun}s is more than the {maximum} that {site.name} allows one person."
+            )
 
 
 def place(
@@ -116,11 +118,11 @@ def place(
         ranks = math.ceil(per_node / (nodes or 1)) * (nodes or 1)
     elif ranks is None:
         ranks = per_node * (nodes or (held.info.nodes if held else where.nodes))
-    if ranks > MOST_RANKS:
-        raise UsageError(f"{ranks:,} ranks: the limit is {MOST_RANKS:,}.")
+    if ranks > MAX_RANKS:
+        raise UsageError(f"{ranks:,} ranks: the limit is {MAX_RANKS:,}.")
     if nodes is None:  # the fewest nodes that share the ranks evenly and give each its own device
-        most = 1 if local else held.info.nodes if held else where.max_nodes or ranks
-        even = [n for n in range(1, most + 1) if ranks % n == 0]
+        maximum = 1 if local else held.info.nodes if held else where.max_nodes or ranks
+        even = [n for n in range(1, maximum + 1) if ranks % n == 0]
         nodes = next((n for n in even if ranks // n <= per_node), even[-1])
     if held and nodes > held.info.nodes:
         raise UsageError(

@@ -1,4 +1,4 @@
-"""Held nodes: one job that queues once, and then starts fresh ranks for each launch."""
+"""An allocation: one job that queues once, and then starts fresh ranks for each launch."""
 
 import atexit
 import os
@@ -9,7 +9,7 @@ from typing import Self
 
 from hpcai_kit.base.errors import KitError
 from hpcai_kit.base.files import append_event, write_json
-from hpcai_kit.base.units import counted, spell_time
+from hpcai_kit.base.units import counted, format_duration
 from hpcai_kit.launcher import schedulers
 from hpcai_kit.launcher.environment import is_secret
 from hpcai_kit.launcher.job import Job
@@ -50,7 +50,7 @@ class Reservation:
         return {name: os.environ.get(name) for name in names if not is_secret(name, os.environ.get(name, ""))}
 
     def release(self) -> None:
-        """Give the nodes back. Runs that are still on them are cancelled."""
+        """Release the nodes. Runs that are still on them are cancelled."""
         global _held
         if _held is self:
             _held = None
@@ -74,7 +74,7 @@ class Reservation:
         if state == "queued":
             return f"{what}, queued: {reason}"
         left = self.seconds_left
-        return f"{what}, held" + (f" for another {spell_time(left)}" if left is not None else "")
+        return f"{what}, held" + (f" for another {format_duration(left)}" if left is not None else "")
 
 
 _held: Reservation | None = None
@@ -112,7 +112,7 @@ def _renew_lease(record: RunRecord) -> None:
         time.sleep(_LEASE_EVERY)
 
 
-# To a run, held nodes are a scheduler of their own:
+# To a run, an allocation is a scheduler of its own:
 
 
 def submit(record: RunRecord, site: Site) -> None:
@@ -129,19 +129,19 @@ def _holder(record: RunRecord) -> Job | None:
         return None
 
 
-def check(record: RunRecord) -> str | None:
+def check(record: RunRecord, waiting: bool) -> str | None:
     holder = _holder(record)
-    state, reason = holder.status() if holder else ("finished", "")
+    state, reason = holder.status(waiting) if holder else ("finished", "")
     if state in ("finished", "failed", "cancelled"):
         outcome = holder.record.outcome if holder else None
         report = f"The reservation ended before this run did. {outcome.report if outcome else ''}".strip()
         cause = outcome.cause if outcome else "lost"
         record.end(Outcome("failed" if cause else "cancelled", cause, report=report))
     elif holder and any(e["folder"] == str(record.folder) for e in holder.record.events(None, "unseen")):
-        report = f"The held nodes cannot see {record.folder.parent}. Keep runs on a shared file system."
+        report = f"The allocated nodes cannot see {record.folder.parent}. Keep runs on a shared file system."
         record.end(Outcome("failed", "folder_not_shared", report=report))
     elif state == "running" and not record.last(None, "running"):
-        return "the held nodes take one run at a time"
+        return "the allocation takes one run at a time"
     return reason if state == "queued" else None
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
@@ -12,9 +13,9 @@ from hpcai_kit.launcher import Job, local, place, sites
 from hpcai_kit.launcher.live import display as live
 from hpcai_kit.launcher.live import html as run_html
 from hpcai_kit.launcher.live import status as run_status
-from hpcai_kit.launcher.placement import SiteName
+from hpcai_kit.launcher.placement import Placement, SiteName
 from hpcai_kit.launcher.reservations import Reservation
-from hpcai_kit.launcher.start import Options, start, start_reservation
+from hpcai_kit.launcher.start import Options, placement_of, start, start_reservation
 from hpcai_kit.records import RunRecord
 
 if TYPE_CHECKING:
@@ -85,23 +86,46 @@ class Runs(list[Run]):
 def launch(
     function: Callable[..., Any], /, *args: Any, quiet: bool = False, **options: Unpack[Options]
 ) -> Run:
-    """Call `function(*args)` on each of `ranks` fresh processes, and wait. Raises `RunFailed` if one fails.
+    """Call `function(*args)` on each of several fresh processes, and wait.
 
-    ranks: how many in all. By default, one for each device.
-    nodes: how many machines share them. Giving this sends the run to the configured site.
-    site: "local", "slurm", "pbs" or a site file.
-    backend: "nccl", "gloo" or "mpi"; None leaves `init_process_group` to the function. With "fake", only
-        rank 0 runs and collectives move nothing: one device shows a rank's memory and compute time.
-    device: "cpu" or "cuda". By default, GPUs if every rank can have its own.
-    threads: for each rank. By default, an equal share of the cores.
-    time: the limit, as "10m" or "1:30:00".
-    stall_timeout: end the run after this many seconds with no finished collective, step or output.
-    requeue: how often a job may queue again when it loses its nodes or runs out of time. The function then
-        starts from its top, so it should look for a checkpoint.
-    name: for the list of runs.
-    quiet: show neither progress nor output.
+    Args:
+        function: any function, also one from a cell. It is pickled with the globals that it uses.
+        args: its arguments. Keywords never go to it.
+        quiet: show neither progress nor output.
+        options: the keywords below.
+        ranks: how many in all; by default one for each device.
+        nodes: how many machines they are spread over. Giving this sends the run to the configured site.
+        site: "local", "slurm", "pbs" or a site file.
+        backend: "nccl", "gloo" or "mpi"; None leaves `init_process_group` to the function. With "fake", only
+            rank 0 runs and collectives move nothing, so one device shows a rank's memory and compute time.
+        device: "cpu" or "cuda"; by default GPUs, if every rank can have its own.
+        threads: for each rank; by default the cores are divided equally.
+        time: the limit, as "10m" or "1:30:00".
+        stall_timeout: end the run after this many seconds with no finished collective, step or output.
+        requeue: how often a job may queue again when it loses its nodes or runs out of time. The function
+            then starts from its top, so it should look for a checkpoint.
+        name: for the list of runs.
+
+    Returns:
+        The finished run. `.results` has each rank's return value.
+
+    Raises:
+        UsageError: if the request cannot work. Nothing is started.
+        RunFailed: if a rank fails or the ranks deadlock. The message is the report.
     """
-    run = Run(start(function, args, options, submitted=False))
+    return launch_on(placement_of(options), function, *args, quiet=quiet, **options)
+
+
+def launch_on(
+    where: Placement,
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    quiet: bool = False,
+    **options: Unpack[Options],
+) -> Run:
+    """`launch`, for a request that has been placed already."""
+    run = Run(start(where, function, args, options))
     run._wait(show=not quiet, cancel_if_interrupted=True)
     return run
 
@@ -109,12 +133,22 @@ def launch(
 def submit(
     function: Callable[..., Any], /, *args: Any, quiet: bool = False, **options: Unpack[Options]
 ) -> Run:
-    """Like `launch`, but go to the configured site and return at once. `.wait().results` has the answers."""
-    run = Run(start(function, args, options, submitted=True))
+    """Like `hk.launch`, but go to the configured site, and return at once.
+
+    Args:
+        function, args, quiet, options: as for `hk.launch`.
+
+    Returns:
+        The run. `.wait().results` has each rank's return value.
+
+    Raises:
+        UsageError: if the request cannot work. Nothing is started.
+    """
+    run = Run(start(placement_of(options, submitted=True), function, args, options))
     if not quiet and live.notebook_shell():
         run._ipython_display_()
     elif not quiet:
-        live.tell(*run.record.info.notes, run_status.most_it_can_cost(run.record.info))
+        live.tell(*run.record.info.notes, run_status.maximum_cost(run.record.info))
     return run
 
 
@@ -127,40 +161,51 @@ def reserve(
     time: str | int | None = None,
     idle: str | int = "15m",
 ) -> Reservation:
-    """Queue once and hold the nodes, so that later launches start on them at once. This does not wait.
+    """Queue once for an allocation, so that later launches start on its nodes at once. This does not wait.
 
-    `time` is the site's `reserve_time` unless given. The nodes are given back by `.release()`, at the
-    end of a `with` block, after `idle` without a launch, and when the kernel ends.
+    Args:
+        nodes, ranks, site, device: as for `hk.launch`.
+        time: by default the site's `reserve_time`.
+        idle: release the nodes after this long without a launch.
+
+    Returns:
+        The reservation. It ends with `.release()`, with a `with` block, or with the kernel. Without a cluster
+        it does nothing.
+
+    Raises:
+        UsageError: if the scheduler refuses, or other nodes are reserved already.
     """
     held = start_reservation(
         place(ranks=ranks, nodes=nodes, site=site, device=device, submitted=True), time, idle
     )
     if held.job:
-        live.tell(run_status.most_it_can_cost(held.info))
+        live.tell(run_status.maximum_cost(held.info))
     return held
 
 
 @contextmanager
-def holding(
-    *,
-    ranks: int | None = None,
-    nodes: int | None = None,
-    site: SiteName = None,
-    device: str = "auto",
-    time: str | int | None = None,
-) -> Iterator[None]:
-    """For a series of launches: if each would have to queue, queue once for all of them."""
-    where = place(ranks=ranks, nodes=nodes, site=site, device=device)
+def allocated(where: Placement, time: str | int | None) -> Iterator[Placement]:
+    """Queue once for a series of launches. Gives the same placement, inside its allocation."""
     if where.held or where.site.scheduler == "local":
-        yield
+        yield where
         return
-    time = f"{where.time_limit(time)}s"
-    with reserve(ranks=where.ranks, nodes=where.nodes, site=where.site, device=where.device, time=time):
-        yield
+    with start_reservation(where, f"{where.time_limit(time)}s", idle="15m") as held:
+        live.tell(run_status.maximum_cost(held.info))
+        yield replace(where, held=held)
 
 
 def runs(site: SiteName = None) -> Runs:
-    """Your runs, newest first."""
+    """List your runs.
+
+    Args:
+        site: whose run folder to look in; by default the configured one.
+
+    Returns:
+        A list of runs, newest first, that shows as a table.
+
+    Raises:
+        UsageError: if the site cannot be read.
+    """
     found = Runs()
     for file in sites.runs_root(sites.site(site)).glob("*/run.json"):
         with suppress(KitError, OSError):  # another user's, or half made
@@ -171,7 +216,18 @@ def runs(site: SiteName = None) -> Runs:
 
 
 def open_run(run: str | os.PathLike[str], site: SiteName = None) -> Run:
-    """A run by its id, by a part of it that no other has, or by its folder."""
+    """Open an earlier run, also after a restart of the kernel.
+
+    Args:
+        run: its id, a part of it that no other has, or its folder.
+        site: whose run folder to look in; by default the configured one.
+
+    Returns:
+        The run.
+
+    Raises:
+        UsageError: if no run matches, or several do.
+    """
     root = sites.runs_root(sites.site(site))
     try:
         for folder in (root / run, Path(run)):

@@ -1,27 +1,28 @@
-"""The ways to get nodes. To add a scheduler, subclass `batch.scheduler.BatchScheduler` and list it here."""
+"""The ways to get nodes. To add one, subclass `BatchScheduler` and list it in `site_file.SCHEDULERS`."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import Protocol, cast
 
 from hpcai_kit.base.errors import KitError
+from hpcai_kit.launcher.site_file import SCHEDULERS
+from hpcai_kit.launcher.sites import Site
 from hpcai_kit.records import RunRecord
 
-if TYPE_CHECKING:
-    from hpcai_kit.launcher.sites import Site
-
-_MODULES = {"local": "local", "slurm": "batch.slurm", "pbs": "batch.pbs", "held": "reservations"}
-SCHEDULERS = tuple(name for name in _MODULES if name != "held")  # what a site may name
+_MODULES = SCHEDULERS | {"held": "reservations"}
 
 
 class Scheduler(Protocol):
-    def submit(self, record: RunRecord, site: "Site") -> None:
+    def submit(self, record: RunRecord, site: Site) -> None:
         """Have the run started, and return without waiting for that."""
 
-    def check(self, record: RunRecord) -> str | None:
-        """Why the run is queued, if it is. If whatever should run it is gone, end the run and say why."""
+    def check(self, record: RunRecord, waiting: bool) -> str | None:
+        """Why the run is queued, if it is. If whatever should run it is gone, end the run and say why.
+
+        A job that can never start is cancelled only if someone is `waiting` for it.
+        """
 
     def cancel(self, record: RunRecord) -> None:
-        """Give back the nodes of a run that has just been marked as cancelled."""
+        """Release the nodes of a run that has just been marked as cancelled."""
 
     def script(self, record: RunRecord) -> str | None:
         """The batch script, if there is one."""

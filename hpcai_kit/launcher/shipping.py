@@ -18,6 +18,7 @@ import cloudpickle
 
 from hpcai_kit.base.errors import KitError, UsageError
 from hpcai_kit.launcher import hardware, settings
+from hpcai_kit.launcher.unpickling import Unpickler
 
 PYTHON = "{}.{}".format(*sys.version_info)
 
@@ -30,7 +31,7 @@ class Chunks(list[Any]):
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class KernelState:
     """What a function in the kernel takes for granted. A rank restores this before it loads the function."""
 
     folder: str
@@ -184,7 +185,7 @@ def pack_call(function: Callable[..., Any], args: tuple[Any, ...], env: dict[str
             "so make such things (open files, locks, generators, process groups) inside the function."
         ) from None
     path = [os.path.abspath(entry) for entry in sys.path]
-    around = Surroundings(os.getcwd(), path, sys.prefix, _cell_sources(pickler.files), settings.read(), env)
+    around = KernelState(os.getcwd(), path, sys.prefix, _cell_sources(pickler.files), settings.read(), env)
     return Chunks([pickle.dumps(around), *chunks])
 
 
@@ -213,7 +214,7 @@ def unpack_call(file: io.BufferedReader) -> tuple[Callable[..., Any], tuple[Any,
 
 def _named_or_copied(name: str, copy: bytes) -> Any:
     found = getattr(sys.modules["__main__"], name, None)
-    return found if _is_from_cell(found) else pickle.loads(copy)
+    return found if _is_from_cell(found) else Unpickler(io.BytesIO(copy)).load()
 
 
 def _copy(obj: Any) -> bytes:

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from hpcai_kit.base.errors import UsageError
+from hpcai_kit.base.files import require_format
 from hpcai_kit.base.text_files import read_text
 from hpcai_kit.base.units import parse_memory, parse_time
-from hpcai_kit.launcher.schedulers import SCHEDULERS
 
 FORMAT = 1
+SCHEDULERS = {"local": "local", "slurm": "batch.slurm", "pbs": "batch.pbs"}  # and their modules in launcher/
 
 
 def _text(value: Any) -> str:
@@ -99,8 +100,8 @@ def _parse(text: str) -> dict[str, Any]:
 
 
 def check(stored: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(stored.get("format"), int) and stored["format"] > FORMAT:
-        raise UsageError(f"it has format {stored['format']}, which needs a newer hpcai-kit")
+    if isinstance(stored.get("format"), int):
+        require_format(stored["format"], FORMAT, "it")
     values: dict[str, Any] = {}
     for written, value in stored.items():
         key = written.lower().replace("-", "_")

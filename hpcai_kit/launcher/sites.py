@@ -9,11 +9,10 @@ from pathlib import Path
 from hpcai_kit.base.errors import UsageError
 from hpcai_kit.base.units import counted
 from hpcai_kit.launcher import hardware
-from hpcai_kit.launcher.schedulers import SCHEDULERS
-from hpcai_kit.launcher.site_file import read_site_file
+from hpcai_kit.launcher.site_file import SCHEDULERS, read_site_file
 
 WORKSPACE_FILE = "hpcai-site.toml"
-_MOST_CPU_RANKS = 4  # the lessons' batches are too small to keep more CPU ranks busy
+_MAX_CPU_RANKS = 4  # the lessons' batches are too small to keep more CPU ranks busy
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,7 +67,7 @@ class Site:
 
 def this_machine() -> Site:
     gpus = hardware.gpus()
-    ranks = gpus * hardware.ranks_per_gpu() or min(hardware.cores(), _MOST_CPU_RANKS)
+    ranks = gpus * hardware.ranks_per_gpu() or min(hardware.cores(), _MAX_CPU_RANKS)
     return Site("local", "local", ranks_per_node=ranks, gpus="visible" if gpus else "none")
 
 
@@ -87,13 +86,23 @@ def configured() -> str:
 
 
 def site(name: str | os.PathLike[str] | Site | None = None) -> Site:
-    """What a lesson may use: `.ranks`, `.nodes` and `.device`. Without a name, the configured site."""
+    """Say what a lesson may use.
+
+    Args:
+        name: "local", "slurm", "pbs" or a site file; by default the configured site.
+
+    Returns:
+        The site, with `.ranks`, `.nodes` and `.device`.
+
+    Raises:
+        UsageError: if there is no such site, or its file is not valid.
+    """
     if isinstance(name, Site):
         return name
     name = configured() if name is None else name
     if name == "local":
         return this_machine()
-    if name in SCHEDULERS:
+    if isinstance(name, str) and name in SCHEDULERS:
         usual = site() if configured() != name else None
         return usual if usual and usual.scheduler == name else Site(str(name), str(name))
     if not isinstance(name, str | os.PathLike) or not (path := Path(name).expanduser()).is_file():

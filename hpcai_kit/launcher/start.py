@@ -98,7 +98,8 @@ def _check_keywords(options: Options) -> None:
         )
 
 
-def _place(options: Options, submitted: bool) -> Placement:
+def placement_of(options: Options, submitted: bool = False) -> Placement:
+    _check_keywords(options)
     ranks, nodes = (
         optional_count("ranks", options.get("ranks")),
         optional_count("nodes", options.get("nodes")),
@@ -112,11 +113,9 @@ def _place(options: Options, submitted: bool) -> Placement:
 
 
 def start(
-    function: Callable[..., Any], args: tuple[Any, ...], options: Options, submitted: bool
+    where: Placement, function: Callable[..., Any], args: tuple[Any, ...], options: Options
 ) -> RunRecord:
-    _check_keywords(options)
     _check_call(function, args)
-    where = _place(options, submitted)
     stall_timeout, requeue = options.get("stall_timeout"), options.get("requeue", 0)
     if stall_timeout is not None and not (isinstance(stall_timeout, int | float) and stall_timeout > 0):
         raise UsageError(f"stall_timeout is a number of seconds above 0, not {stall_timeout!r}.")

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -185,17 +185,12 @@ class Tap:
     _living: "weakref.WeakSet[Tap]" = weakref.WeakSet()
 
     def __init__(self) -> None:
-        self._eager = torch.library.Library("c10d", "IMPL")
-        self._functional = torch.library.Library("_c10d_functional", "IMPL")  # DTensor's
-        for op, names in _OPERATORS.items():
-            for name in names:
-                torch_private.intercept(self._eager, name, partial(_issue, op))
-        torch_private.intercept(self._functional, "wait_tensor", _wait)
-        patches = ExitStack()
-        patches.enter_context(torch_private.replaced(dist.Work, "wait", _timed_wait))
-        patches.enter_context(torch_private.replaced(torch_private.Future, "wait", _timed_wait))
-        patches.enter_context(torch_private.replaced(torch.cuda.Stream, "wait_event", _timed_stream_wait))
-        weakref.finalize(self, patches.close)
+        handlers = {name: partial(_issue, op) for op, names in _OPERATORS.items() for name in names}
+        self._libraries = (
+            torch_private.intercept("c10d", handlers),
+            torch_private.intercept("_c10d_functional", {"wait_tensor": _wait}),  # DTensor's
+        )
+        weakref.finalize(self, torch_private.wrap_waits(_timed_wait, _timed_stream_wait).close)
         self._living.add(self)
 
     @classmethod

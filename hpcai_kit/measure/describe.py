@@ -55,7 +55,7 @@ def hardware(summary: Summary) -> str:
     return text + (f" on {summary.nodes} nodes" if summary.nodes > 1 else "")
 
 
-def share(summary: Summary) -> str:
+def local_batch(summary: Summary) -> str:
     """As "8 samples per rank"; empty if the batch is not known."""
     if summary.batch_per_device is None:
         return ""

@@ -10,7 +10,7 @@ import torch
 
 from hpcai_kit.measure.summary import KINDS
 
-_MOST_POINTS = 600  # of the curve that is stored
+_MAX_POINTS = 600  # of the curve that is stored
 
 
 @dataclass
@@ -77,7 +77,7 @@ class Ledger:
             phases.append(phase)
 
         # Of each stretch of the curve keep its highest point, so that the peak is on it.
-        stride, last = -(-len(rows) // _MOST_POINTS), places[-1] or 1
+        stride, last = -(-len(rows) // _MAX_POINTS), places[-1] or 1
         stretches = (range(start, min(start + stride, len(rows))) for start in range(0, len(rows), stride))
         kept = [max(stretch, key=lambda index: sum(rows[index])) for stretch in stretches]
         starts = [

@@ -44,7 +44,7 @@ class MemoryWatch:
         self._file_state(from_start=True)
         with ExitStack() as stack:
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # or dynamo gives up for good
-            stack.enter_context(torch_private.replaced(torch.UntypedStorage, "resize_", self._resizing))
+            stack.enter_context(torch_private.wrap_resizes(self._resizing))
             stack.enter_context(torch_private.around_dtensor_planning(self._pause))
             for wrapper in self.wrappers:
                 self._count_buckets(wrapper, stack)

@@ -33,24 +33,28 @@ from hpcai_kit.measure.trace import profiling
 _FIRST_DETAILED, _DETAILED_EVERY, _LAST_DETAILED = 12, 13, 2500
 _REPORT_EVERY = 0.2  # seconds; short steps are written to the run folder several at a time
 _LARGER = 1.02  # than the largest input whose memory was watched
-_stand_ins: list[str] = []
+_emulations: list[str] = []
 _meters: "weakref.WeakSet[Meter]" = weakref.WeakSet()
 
 
 class Meter:
     """Measures the time, memory and communication of each `with meter.step(...)` block.
 
-    Make it after wrapping or compiling the model, and give it the object that the loop calls.
-    Without a model it times the block, and sees its communication.
+    Args:
+        model: the object that the loop calls, so after wrapping or compiling. Without one, the Meter times
+            the block and sees its communication.
+        optimizer: its optimizer, or a list of them.
+        label: the run's name in plots and tables.
+        steps: how many there will be, for the progress bar.
+        warmup: this many first steps are not timed; by default 2, or 0 without a model.
+        memory_step: the step, from 1, on which memory is watched in place of time; None for no such step.
+        budget: bytes, or "200MiB". A step that needs more raises torch.OutOfMemoryError.
+        trace: True, or a path: profile the first step after the warm-up, for ui.perfetto.dev.
+        flops_per_sample: for MFU; by default three times the matrix products of the forward pass.
+        peak_flops: for MFU, per device; by default from a table of GPUs.
 
-    label:            the run's name in plots and tables
-    steps:            how many there will be, for the progress bar
-    warmup:           this many first steps are not timed (default: 2, or 0 without a model)
-    memory_step:      the step, from 1, on which memory is watched in place of time; None for no such step
-    budget:           bytes, or "200MiB": a step that needs more raises torch.OutOfMemoryError
-    trace:            True, or a path: profile the first step after the warm-up, for ui.perfetto.dev
-    flops_per_sample: for MFU (default: three times the matrix products counted in the forward pass)
-    peak_flops:       for MFU, per device (default: from a table of GPUs)
+    Raises:
+        UsageError: if an argument is of the wrong kind.
     """
 
     def __init__(
@@ -154,7 +158,7 @@ class Meter:
         finally:
             self._step = None
 
-        self._label_stand_in()
+        self._label_emulation()
         self._waiting.append(step)
         if not step.timed or time.monotonic() > self._next_report:
             self._report_ended()
@@ -218,9 +222,9 @@ class Meter:
         self._events.append({"kind": kind, "meter": self._id, **values})
         records.emit(kind, meter=self._id, **values)
 
-    def _label_stand_in(self) -> None:
-        if _stand_ins and self._stand_in is None:
-            self.describe(stand_in=_stand_ins[-1])
+    def _label_emulation(self) -> None:
+        if _emulations and self._stand_in is None:
+            self.describe(stand_in=_emulations[-1])
 
     def _note(self, text: str) -> None:
         if text not in self._notes:
@@ -318,16 +322,16 @@ class Meter:
 
 
 @contextmanager
-def standing_in(label: str) -> Iterator[None]:
-    """A Meter that takes a step around or inside this block is labelled as a stand-in."""
-    _stand_ins.append(label)
+def emulating(label: str) -> Iterator[None]:
+    """A Meter that takes a step around or inside this block is labelled as emulated."""
+    _emulations.append(label)
     try:
         for meter in list(_meters):
             if meter._step is not None:
-                meter._label_stand_in()
+                meter._label_emulation()
         yield
     finally:
-        _stand_ins.pop()
+        _emulations.pop()
 
 
 def flush_meters(*, wait: bool = True) -> None:

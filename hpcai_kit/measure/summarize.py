@@ -77,8 +77,6 @@ def summarize_events(by_rank: Sequence[Sequence[Event]], **known: Any) -> Summar
         values["loss"] = [*setup.get("loss", []), *map(_loss, steps)]  # a resumed run brings its past
     if batches := [total for step in steps if (total := _samples(step))]:
         values.setdefault("global_batch", median_low(batches) * (1 + values.get("fake_ranks", 0)) // sharing)
-    for event in of_kind("metrics")[0]:
-        values["metrics"] = values.get("metrics", {}) | _payload(event)
     for event in of_kind("maps")[0]:
         values["maps"] = _payload(event)
     return _qualified(Summary(**values))

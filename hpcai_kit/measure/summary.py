@@ -6,6 +6,7 @@ from types import UnionType
 from typing import Any, get_args, get_origin
 
 from hpcai_kit.base.errors import KitError
+from hpcai_kit.base.files import require_format
 from hpcai_kit.records import Event, to_json
 
 FORMAT = 1
@@ -108,11 +109,7 @@ class Summary:
     def from_dict(cls, stored: Any) -> "Summary":
         if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
             raise KitError("This is not a summary that hpcai-kit wrote: it has no format number.")
-        if stored["format"] > FORMAT:
-            raise KitError(
-                f"This summary has format {stored['format']}, and this hpcai-kit reads up to {FORMAT}. "
-                "Upgrade hpcai-kit to open it."
-            )
+        require_format(stored["format"], FORMAT, "This summary")
         for f in fields(cls):
             if f.name in stored and (
                 not _is_a(stored[f.name], f.type) or f.name in ("ranks", "model_ranks") and stored[f.name] < 1

@@ -1,16 +1,14 @@
 """Summaries side by side, as text for a terminal and as HTML for a notebook."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from html import escape
 from typing import Any
 
+from hpcai_kit.base.table import Table
 from hpcai_kit.base.units import format_bytes, format_seconds, number
 from hpcai_kit.measure.describe import NOT_REAL_SPEED, collect, hardware, provenance
 from hpcai_kit.measure.summary import Summary
 
 _MISSING = "–"
-_TEXT_COLUMNS = 2  # these are set flush left, and the numbers after them flush right
 
 
 def _step(run: Summary) -> str | None:
@@ -56,46 +54,18 @@ def _metric(value: Any) -> str | None:
     return f"{value:.4g}" if isinstance(value, float) else None if value is None else str(value)
 
 
-@dataclass(frozen=True, repr=False)
-class Table:
-    """Shows itself as HTML in a notebook, and as aligned text anywhere else."""
-
-    header: list[str]
-    rows: list[list[str]]
-    footnotes: list[str]
-
-    def __repr__(self) -> str:
-        widths = [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
-
-        def line(cells: list[str]) -> str:
-            pads = [str.ljust] * _TEXT_COLUMNS + [str.rjust] * len(cells)
-            return "  ".join(pad(cell, n) for pad, cell, n in zip(pads, cells, widths, strict=False)).rstrip()
-
-        rule = ["─" * width for width in widths]
-        return "\n".join([*map(line, [self.header, rule, *self.rows]), *self.footnotes])
-
-    def _repr_html_(self) -> str:
-        def line(cells: list[str], tag: str) -> str:
-            sides = ["left"] * _TEXT_COLUMNS + ["right"] * len(cells)
-            pairs = zip(sides, cells, strict=False)
-            return (
-                "<tr>"
-                + "".join(f'<{tag} style="text-align:{s}">{escape(c)}</{tag}>' for s, c in pairs)
-                + "</tr>"
-            )
-
-        body = "".join(line(row, "td") for row in self.rows)
-        wide = "white-space:nowrap;table-layout:auto" * (len(self.header) > 8)  # scroll, rather than wrap
-        return (
-            '<div class="mathjax_ignore tex2jax_ignore" style="overflow-x:auto">'
-            f'<table style="margin-left:0;{wide}"><thead>{line(self.header, "th")}</thead>'
-            f"<tbody>{body}</tbody></table>"
-            f'<div style="font-size:85%;opacity:.75">{escape(" ".join(self.footnotes))}</div></div>'
-        )
-
-
 def table(*runs: Any) -> Table:
-    """A row for each run, Meter or summary. A column that nothing was measured for is left out."""
+    """Tabulate runs. A column that nothing was measured for is left out.
+
+    Args:
+        runs: runs, Meters or summaries: one, several, a list, or a dictionary by label.
+
+    Returns:
+        A table that shows as HTML in a notebook, and as text when printed.
+
+    Raises:
+        KitError: if the runs did not measure this.
+    """
     found = collect(runs)
     columns = {name: [cell(run) for run in found] for name, cell in _COLUMNS.items()}
     constant = []  # baselines, which would only make the table wider
@@ -112,11 +82,3 @@ def table(*runs: Any) -> Table:
     footnotes += [f"{run.label} could not run. {run.failure}" for run in found if run.failure]
     footnotes += [f"The same in each: {', '.join(constant)}."] if constant else []
     return Table(list(kept), rows, footnotes)
-
-
-def text_table(*runs: Any) -> str:
-    return repr(table(*runs))
-
-
-def html_table(*runs: Any) -> str:
-    return table(*runs)._repr_html_()

@@ -6,7 +6,7 @@ from hpcai_kit.base import checks
 
 
 def require_count(name: str, value: object, most: int = 10**9) -> None:
-    checks.require_count(f"`{name}`", value, most=most)
+    checks.require_count(f"`{name}`", value, limit=most)
 
 
 def require_amount(name: str, value: object, least: float = 1e-9, most: float = 1e24) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcai_kit.base.errors import UsageError
+from hpcai_kit.base.files import require_format
 from hpcai_kit.base.text_files import read_text
 from hpcai_kit.planner.checks import require_amount, require_choice
 from hpcai_kit.planner.clusters import GIB, preset, resized
@@ -50,8 +51,7 @@ def _cluster(stored: dict[str, Any], name: str) -> Cluster:
     given = {key.lower().replace("-", "_"): value for key, value in stored.items()}
     if len(given) < len(stored):
         raise UsageError("a key is given twice, in different spellings.")
-    if given.get("format", FORMAT) != FORMAT:
-        raise UsageError(f"it has format {given['format']!r}, and this hpcai-kit reads format {FORMAT}.")
+    require_format(given.get("format", FORMAT), FORMAT, "it")
     for key, value in given.items():
         require_choice("a key", key, _KEYS)
         if key in _DEVICE or key in _LINKS:

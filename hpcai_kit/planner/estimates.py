@@ -28,17 +28,28 @@ class Collective(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Estimate:
-    """Everything here is predicted. Times are those of the busiest GPU, in seconds for one step."""
+    """A predicted step of the busiest GPU, in seconds. See also `step_s`, `peak_bytes`, `fits` and `mfu`.
+
+    Attributes:
+        model, cluster, layout, global_batch: the job.
+        compute_s: with the optimizer, and any wait for the host to launch kernels.
+        exposed: communication that compute does not hide, by "tp", "pp", "dp" and "stragglers".
+        bubble_s: a pipeline's idle time.
+        memory: bytes by kind.
+        compute: of one layer and one micro-batch.
+        optimizer_s: the optimizer's part of `compute_s`.
+        collectives: each call, with its size and time.
+    """
 
     model: Model
     cluster: Cluster
     layout: Layout
     global_batch: int
-    compute_s: float  # with the optimizer, and any wait for the host to launch kernels
-    exposed: dict[str, float]  # communication, by "tp", "pp", "dp" and "stragglers"
+    compute_s: float
+    exposed: dict[str, float]
     bubble_s: float
     memory: Memory
-    compute: kernels.Compute  # of one layer and one micro-batch
+    compute: kernels.Compute
     optimizer_s: float
     collectives: tuple[Collective, ...]
 
@@ -257,6 +268,18 @@ class Estimator:
 
 
 def estimate(model: Model, cluster: Cluster, layout: Layout, global_batch: int) -> Estimate:
-    """What one step of `global_batch` sequences costs, whether or not it fits."""
+    """Predict what one step costs, whether or not it fits.
+
+    Args:
+        model, cluster: from `planner.model` and `planner.cluster`.
+        global_batch: in sequences.
+        layout: a `planner.Layout`.
+
+    Returns:
+        An `Estimate`.
+
+    Raises:
+        UsageError: if the layout does not divide the model, the cluster or the batch.
+    """
     layout.check(model, cluster, global_batch)
     return Estimator(model, cluster, global_batch).estimate(layout)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from hpcai_kit.planner.checks import require_amount, require_count
 
-MOST_GPUS = 2**17
+MAX_GPUS = 2**17
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,9 @@ class Constants:
     matmul_efficiency: float = 1.0  # of the peak FLOP/s, in a very large product
     matmul_tail: float = 0.0  # waves of tiles that a product loses while multiprocessors stand idle
     matmul_passes: float = 0.0  # over a product's operands and result, not hidden behind its arithmetic
-    matmul_spill: float = 0.0  # the extra share of time for a product whose weights are far beyond the cache
+    matmul_spill: float = (
+        0.0  # the extra fraction of time for a product whose weights are far beyond the cache
+    )
     unaligned_efficiency: float = 1.0  # of the usual rate, where a side is no multiple of 8, like 50,257
     flash_efficiency: float = 1.0  # of the peak FLOP/s, in the flash kernel's products
     flash_softmax_flops: float = 0.0  # what its softmax costs for each score, in FLOP of those products
@@ -49,8 +51,8 @@ class Constants:
     long_ring_nodes: float = 0.0  # a ring through this many nodes gets at most twice that
     sharding_s: float = 0.0  # FSDP's own work around each of a layer's collectives; it shows on CPUs
     sharding_passes: float = 0.0  # and its copies into and out of that collective's buffer
-    overlap_loss: float = 0.0  # the share of hidden communication that still slows the compute beside it
-    straggling: float = 0.0  # the share of a step spent waiting for the slowest, per doubling of nodes
+    overlap_loss: float = 0.0  # the fraction of hidden communication that still slows the compute beside it
+    straggling: float = 0.0  # the fraction of a step spent waiting for the slowest, per doubling of nodes
     logit_bytes: float = 8.0  # held for each logit, at the peak of the loss
     gated_copies: float = (
         0.0  # further tensors of the MLP's width that a Llama layer keeps, as plainly written
@@ -94,20 +96,30 @@ class Link:
 
 @dataclass(frozen=True)
 class Cluster:
-    """Ranks fill a node, nodes fill a leaf switch, and a spine joins the switches."""
+    """Ranks fill a node, nodes fill a leaf switch, and a spine joins the switches.
+
+    Attributes:
+        device: the kind of GPU.
+        gpus, gpus_per_node: how many there are.
+        inside: each GPU's own link to the others in its node.
+        between: a whole node's link, which its GPUs share.
+        nodes_per_switch: on one leaf switch.
+        oversubscription: a switch's bandwidth down to its nodes, over that up to the spine.
+        congestion: False pretends that each group has every link to itself.
+    """
 
     device: Device
     gpus: int
     gpus_per_node: int
-    inside: Link  # each GPU's own, to the others in its node
-    between: Link  # a whole node's, shared by its GPUs
+    inside: Link
+    between: Link
     nodes_per_switch: int = 32
-    oversubscription: float = 1.0  # a switch's bandwidth down to its nodes, over that up to the spine
-    congestion: bool = True  # False pretends that each group has every link to itself
+    oversubscription: float = 1.0
+    congestion: bool = True
 
     def __post_init__(self) -> None:
         for name in ("gpus", "gpus_per_node", "nodes_per_switch"):
-            require_count(name, getattr(self, name), MOST_GPUS)
+            require_count(name, getattr(self, name), MAX_GPUS)
         require_amount("oversubscription", self.oversubscription, least=1, most=1e6)
 
     @property

@@ -16,7 +16,18 @@ def _plain(name: str) -> str:
 
 
 def model(source: str | Path | Model, seq: int | None = None) -> Model:
-    """A preset's name, or a Hugging Face `config.json` or its folder. `seq` sets the sequence length."""
+    """Describe a model for the planner.
+
+    Args:
+        source: a preset's name, or a Hugging Face `config.json` or its folder.
+        seq: the tokens in a training sequence; by default the most that the model allows.
+
+    Returns:
+        A `Model`.
+
+    Raises:
+        UsageError: if there is no such preset, or the planner does not model the file's architecture.
+    """
     if isinstance(source, Model):
         return source.with_seq(seq)
     for name, found in MODELS.items():
@@ -39,7 +50,19 @@ def cluster(
     nodes_per_switch: int | None = None,
     oversubscription: float | None = None,
 ) -> Cluster:
-    """A GPU preset's name, or a cluster file; and what to change in it. A preset is one node."""
+    """Describe a cluster for the planner.
+
+    Args:
+        source: a GPU preset's name, which means one node, or a cluster file.
+        gpus, gpus_per_node, nodes_per_switch, oversubscription: replace its values; see `Cluster`.
+        node_gbps: all of a node's network cards together, in Gbit/s.
+
+    Returns:
+        A `Cluster`.
+
+    Raises:
+        UsageError: if there is no such preset, or the file is not valid.
+    """
     if not isinstance(source, Cluster):
         path = Path(source).expanduser()
         is_file = isinstance(source, Path) or path.suffix.lower() == ".toml" or path.is_file()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from hpcai_kit.base.errors import UsageError
 from hpcai_kit.planner.checks import require_choice, require_count
-from hpcai_kit.planner.hardware import MOST_GPUS, Cluster
+from hpcai_kit.planner.hardware import MAX_GPUS, Cluster
 from hpcai_kit.planner.models import Model
 
 CHOICES: dict[str, tuple[object, ...]] = {
@@ -20,28 +20,41 @@ CHOICES: dict[str, tuple[object, ...]] = {
 
 @dataclass(frozen=True)
 class Layout:
+    """One way to divide training among GPUs.
+
+    Attributes:
+        dp, tp, pp: the degrees of data, tensor and pipeline parallelism.
+        micro_batch: sequences in one forward pass of one replica.
+        seq_parallel: whether the tensor ranks also split the tokens between layers.
+        interleave: virtual stages on each GPU.
+        zero: 1 shards the optimizer state, 2 the gradients too, and 3, which is FSDP, the parameters too.
+        recompute: "none", "selective" or "full".
+        attention: "flash" or "standard".
+        precision: "mixed", "autocast" or "fp32".
+        placement: the order of ranks, "tp-dp-pp" or "tp-pp-dp".
+        overlap: reduce gradients during the backward pass, as DDP does. ZeRO 2 and 3 always do.
+        balanced: give the last stage fewer layers, as it has the loss; by default with flash attention.
+        bucket_view: DDP's `gradient_as_bucket_view`, so that the buckets are no second copy of the gradients.
+    """
+
     dp: int = 1
     tp: int = 1
     pp: int = 1
-    micro_batch: int = 1  # sequences in one forward pass of one replica
+    micro_batch: int = 1
     seq_parallel: bool = False
-    interleave: int = 1  # virtual stages on each GPU
-    zero: int = 0  # shards 1: the optimizer, 2: and gradients, 3: and parameters, which is FSDP
+    interleave: int = 1
+    zero: int = 0
     recompute: str = "none"
     attention: str = "flash"
     precision: str = "mixed"
     placement: str = "tp-dp-pp"
-    overlap: bool = False  # reduce gradients during the backward, as DDP does. ZeRO 2 and 3 always do.
-    balanced: bool | None = (
-        None  # spare the last stage layers, as it has the loss. None: if attention is flash
-    )
-    bucket_view: bool = (
-        False  # DDP's gradient_as_bucket_view: the buckets are no second copy of the gradients
-    )
+    overlap: bool = False
+    balanced: bool | None = None
+    bucket_view: bool = False
 
     def __post_init__(self) -> None:
         for name in ("dp", "tp", "pp", "micro_batch", "interleave"):
-            require_count(name, getattr(self, name), MOST_GPUS)
+            require_count(name, getattr(self, name), MAX_GPUS)
         for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 require_choice(name, getattr(self, name), choices)

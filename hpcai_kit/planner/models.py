@@ -26,19 +26,33 @@ def _weights(matrices: Matrices) -> int:
 
 @dataclass(frozen=True)
 class Model:
+    """The sizes of a dense transformer.
+
+    Attributes:
+        name: for tables and plots.
+        layers, hidden, heads: its depth, width and attention heads.
+        seq: tokens in a training sequence.
+        vocab: 0 for no embedding and no output layer.
+        ffn, kv_heads, head_dim: 0 for 4 × `hidden`, `heads`, and `hidden` ÷ `heads`.
+        mlp: "gelu" or "swiglu".
+        tied_embeddings: whether the output layer uses the embedding's weights.
+        causal: whether attention is masked.
+        positions: rows of a learned position embedding.
+    """
+
     name: str
     layers: int
     hidden: int
     heads: int
-    seq: int  # tokens in a training sequence
-    vocab: int  # 0: no embedding and no output layer
-    ffn: int = 0  # 0: four times `hidden`
-    kv_heads: int = 0  # 0: as many as `heads`
-    head_dim: int = 0  # 0: hidden / heads
+    seq: int
+    vocab: int
+    ffn: int = 0
+    kv_heads: int = 0
+    head_dim: int = 0
     mlp: str = "gelu"
     tied_embeddings: bool = True
     causal: bool = True
-    positions: int = 0  # rows of a learned position embedding
+    positions: int = 0
 
     def __post_init__(self) -> None:
         require_count("layers", self.layers, 4096)

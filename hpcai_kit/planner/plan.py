@@ -27,10 +27,20 @@ def plan(
     tokens: float | None = None,
     **fixed: Any,
 ) -> planner.Plan:
-    """Rank the layouts of `model` that fit `cluster`. Each is a preset's name, a file, or an object.
+    """Rank the layouts of a model that fit a cluster, by predicted step time.
 
-    `global_batch` is in sequences. `tokens` is a budget, to give days and GPU-hours for. Other keywords
-    hold a field of the layout to one value or a list: `tp=8`, `zero=[0, 1]`.
+    Args:
+        model, cluster: each a preset's name, a file, or an object.
+        global_batch: in sequences.
+        gpus, seq: replace the cluster's size and the model's sequence length.
+        tokens: a budget, to give days and GPU-hours for.
+        fixed: hold a field of the layout to one value or a list, as in `tp=8` or `zero=[0, 1]`.
+
+    Returns:
+        A `planner.Plan`, which shows as a table.
+
+    Raises:
+        UsageError: if the model or the cluster cannot be read.
     """
     job = planner.model(model, seq), planner.cluster(cluster, gpus), global_batch
     return ShownPlan(**vars(planner.search(*job, tokens=tokens, **fixed)))

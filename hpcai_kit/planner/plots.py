@@ -52,7 +52,18 @@ def _plan_headline(shown: Sequence[tuple[str, Estimate]]) -> str:
 
 @look.styled()
 def plot_plan(layouts: Any, top: int = 6) -> Figure:
-    """The `top` fastest of a plan; or estimates: one, a list, or a dictionary of them by label."""
+    """Draw the predicted time and memory of several layouts.
+
+    Args:
+        layouts: a plan; or estimates: one, a list, or a dictionary of them by label.
+        top: how many of a plan's fastest.
+
+    Returns:
+        A matplotlib Figure, whose footnote says where the numbers came from.
+
+    Raises:
+        UsageError: if nothing fits.
+    """
     shown = labelled(layouts, top)
     if len(shown) > 50:
         raise UsageError(f"A plot holds 50 layouts, not {len(shown):,}.")
@@ -108,7 +119,17 @@ def _sweep_headline(sweep: Sweep) -> str:
 
 @look.styled()
 def plot_sweep(sweep: Sweep) -> Figure:
-    """The best layout's step at each point of a sweep, and what doubling each resource would save there."""
+    """Draw the best layout's step at each point of a sweep, and what doubling each resource would save.
+
+    Args:
+        sweep: what `planner.sweep` returned.
+
+    Returns:
+        A matplotlib Figure, whose footnote says where the numbers came from.
+
+    Raises:
+        UsageError: if it is anything else.
+    """
     if not isinstance(sweep, Sweep):
         raise UsageError(f"Expected what `planner.sweep` returns, not {type(sweep).__name__}.")
     how = f"Each point is planned anew. What binds is what is most worth doubling. {sweep.provenance}"

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hpcai_kit.base.errors import UsageError
-from hpcai_kit.base.text_files import read_text
+from hpcai_kit.base.text_files import find_header, read_text
 from hpcai_kit.planner.checks import require_choice
 from hpcai_kit.planner.clusters import preset, resized
 from hpcai_kit.planner.estimates import Estimate, estimate
@@ -19,7 +19,7 @@ from hpcai_kit.planner.hardware import Cluster
 from hpcai_kit.planner.layouts import Layout
 from hpcai_kit.planner.models import Model
 
-MOST_MIB, MOST_ROWS = 16, 100_000
+MAX_MIB, MAX_ROWS = 16, 100_000
 REQUIRED = ("layers", "hidden", "heads", "vocab", "seq", "global_batch", "gpu")
 PREDICTED = ("predicted_step_s", "predicted_peak_gib")
 KNOWN = (
@@ -158,23 +158,24 @@ def _run(row: _Row, cells: list[str]) -> Run:
 
 def _find_header(lines: list[str]) -> tuple[int, str]:
     """Its index and its separator. A title may stand above it."""
-    options = [(index, mark) for index in range(min(len(lines), 20)) for mark in ",;\t|"]
 
-    def missing(option: tuple[int, str]) -> list[str]:
-        keys = [_key(cell.strip(' "\n')) for cell in lines[option[0]].split(option[1])]
+    def missing(fields: list[str]) -> list[str]:
+        keys = set(map(_key, fields))
         return [key for key in REQUIRED if key not in keys]
 
-    best = min(options, key=lambda option: len(missing(option)), default=None)
-    if best is None or missing(best):
-        raise UsageError(f"it lacks the columns {', '.join(missing(best) if best else REQUIRED)}.")
-    return best
+    index, mark, fields = find_header(
+        [line[:100_000] for line in lines[:20]], lambda fields: -len(missing(fields))
+    )
+    if missing(fields):
+        raise UsageError(f"it lacks the columns {', '.join(missing(fields))}.")
+    return index, mark
 
 
 def _read(text: str) -> tuple[list[str], list[Run]]:
     lines = io.StringIO(text).readlines()
     start, mark = _find_header(lines)
-    if len(lines) - start - 1 > MOST_ROWS:
-        raise UsageError(f"it has more than {MOST_ROWS:,} rows, the limit.")
+    if len(lines) - start - 1 > MAX_ROWS:
+        raise UsageError(f"it has more than {MAX_ROWS:,} rows, the limit.")
     reader = csv.reader(lines[start:], delimiter=mark, skipinitialspace=True)
     header = next(reader)
     keys = [_key(heading) for heading in header]
@@ -203,7 +204,7 @@ def _read(text: str) -> tuple[list[str], list[Run]]:
 
 def read_runs(path: Path) -> tuple[list[str], list[Run]]:
     """The header and the rows."""
-    text = read_text(path, MOST_MIB)
+    text = read_text(path, MAX_MIB)
     try:
         return _read(text)
     except (UsageError, csv.Error) as error:

@@ -9,23 +9,33 @@ from typing import Any
 from hpcai_kit.base.errors import UsageError
 from hpcai_kit.planner.checks import require_amount, require_choice, require_count
 from hpcai_kit.planner.estimates import Estimate, Estimator
-from hpcai_kit.planner.hardware import MOST_GPUS, Cluster
+from hpcai_kit.planner.hardware import MAX_GPUS, Cluster
 from hpcai_kit.planner.layouts import CHOICES, Layout
 from hpcai_kit.planner.models import Model
 
-MOST_INTERLEAVE = 8
-MOST_MICRO_BATCH = 128
+MAX_INTERLEAVE = 8
+MAX_MICRO_BATCH = 128
 
 
 @dataclass(frozen=True, repr=False)
 class Plan:
+    """The result of a search. `.best` is its fastest layout.
+
+    Attributes:
+        model, cluster, global_batch: the job.
+        ranked: the estimates of all layouts that fit, fastest first.
+        tried: how many layouts there were.
+        tokens: the budget that days and GPU-hours are given for.
+        advice: when nothing fits, why, and what would.
+    """
+
     model: Model
     cluster: Cluster
     global_batch: int
-    ranked: list[Estimate]  # all that fit, fastest first
+    ranked: list[Estimate]
     tried: int
-    tokens: float | None = None  # the budget that days and GPU-hours are given for
-    advice: tuple[str, ...] = ()  # when nothing fits: why, and what would
+    tokens: float | None = None
+    advice: tuple[str, ...] = ()
 
     @property
     def best(self) -> Estimate:
@@ -98,11 +108,11 @@ def candidates(model: Model, cluster: Cluster, global_batch: int, **fixed: Any) 
                     rest,
                 )
             )
-            for size in among("micro_batch", [size for size in sizes if size <= MOST_MICRO_BATCH], sizes):
+            for size in among("micro_batch", [size for size in sizes if size <= MAX_MICRO_BATCH], sizes):
                 # The interleaved schedule needs equal chunks, and micro-batches in whole rounds of pp.
                 even = pp > 1 and model.layers % pp == 0 and global_batch // (dp * size) % pp == 0
                 chunks = _divisors(model.layers // pp) if even else [1]
-                for chunk in among("interleave", [v for v in chunks if v <= MOST_INTERLEAVE], chunks):
+                for chunk in among("interleave", [v for v in chunks if v <= MAX_INTERLEAVE], chunks):
                     for split, zero, recompute, place, more in options:
                         yield Layout(dp, tp, pp, size, split, chunk, zero, recompute, placement=place, **more)
 
@@ -110,7 +120,20 @@ def candidates(model: Model, cluster: Cluster, global_batch: int, **fixed: Any) 
 def search(
     model: Model, cluster: Cluster, global_batch: int, *, tokens: float | None = None, **fixed: Any
 ) -> Plan:
-    """Rank the layouts that fit. `fixed` narrows the search: `tp=8`, `zero=[0, 1]`."""
+    """Rank the layouts that fit.
+
+    Args:
+        model, cluster: from `planner.model` and `planner.cluster`.
+        global_batch: in sequences.
+        tokens: a budget, to give days and GPU-hours for.
+        fixed: hold a field of the layout to one value or a list, as in `tp=8` or `zero=[0, 1]`.
+
+    Returns:
+        A `Plan`. If nothing fits, its `.advice` says what would.
+
+    Raises:
+        UsageError: if a fixed value is not valid.
+    """
     require_count("global_batch", global_batch, 2**20)
     if tokens is not None:
         require_amount("tokens", tokens, least=1)
@@ -159,7 +182,7 @@ def _advice(model: Model, cluster: Cluster, global_batch: int, fixed: Mapping[st
         yield f"It would fit with {', '.join(pins)} left to the search."
     nodes = sorted({*range(1, 17), *(factor * 2**power for factor in (2, 3) for power in range(17))})
     counts = sorted({1, 2, 4, *(count * cluster.gpus_per_node for count in nodes)})
-    counts = [count for count in counts if count <= MOST_GPUS]
+    counts = [count for count in counts if count <= MAX_GPUS]
     fewer = [count for count in reversed(counts) if count < cluster.gpus]
     for side in (fewer, [count for count in counts if count > cluster.gpus]):
         if gpus := next((count for count in side if fits(gpus=count)), None):

@@ -11,7 +11,7 @@ from hpcai_kit.planner.hardware import Cluster
 from hpcai_kit.planner.models import Model
 from hpcai_kit.planner.searching import search
 
-MOST_POINTS = 64
+MAX_POINTS = 64
 
 
 class Knob(NamedTuple):
@@ -69,7 +69,7 @@ KNOBS = {
 class Point:
     value: float
     best: Estimate | None  # None: nothing fits
-    gains: dict[str, float]  # by resource: the share of the step that twice as much of it would save
+    gains: dict[str, float]  # by resource: the fraction of the step that twice as much of it would save
 
     @property
     def binds(self) -> str:
@@ -130,14 +130,28 @@ def sweep(
     values: Iterable[float] | None = None,
     **fixed: Any,
 ) -> Sweep:
-    """Plan again at each value of `knob`; by default from an eighth of the cluster's own to four times it."""
+    """Plan again as one property of the hardware changes.
+
+    Args:
+        model, cluster: from `planner.model` and `planner.cluster`.
+        global_batch: in sequences.
+        knob: such as "node_gbps" or "tflops".
+        values: by default from an eighth of the cluster's own to four times it.
+        fixed: hold a field of the layout to one value or a list, as in `tp=8` or `zero=[0, 1]`.
+
+    Returns:
+        The best layout at each value, for `hk.plot_sweep`.
+
+    Raises:
+        UsageError: if there is no such knob.
+    """
     require_choice("knob", knob, KNOBS)
     if values is None:
         own = 8 if knob == "oversubscription" else KNOBS[knob].read(cluster)
         values = [own * 2.0**power for power in range(-3, 3)]
     values = list(values)
-    if not 1 <= len(values) <= MOST_POINTS:
-        raise UsageError(f"A sweep takes 1 to {MOST_POINTS} values, not {len(values)}.")
+    if not 1 <= len(values) <= MAX_POINTS:
+        raise UsageError(f"A sweep takes 1 to {MAX_POINTS} values, not {len(values)}.")
     for value in values:
         require_amount(knob, value, least=1 if knob == "oversubscription" else 1e-6, most=1e6)
     imagined = _device(cluster, calibrated=False)

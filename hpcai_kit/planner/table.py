@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from hpcai_kit.base.errors import UsageError
+from hpcai_kit.base.table import Table
 from hpcai_kit.base.units import format_seconds, number
-from hpcai_kit.measure.table import Table
 from hpcai_kit.planner import Estimate, Plan
 
 _HEADER = [

@@ -11,7 +11,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from hpcai_kit.base.errors import KitError
-from hpcai_kit.base.files import Event, EventTail, append_event, read_json, write_json, write_whole
+from hpcai_kit.base.files import (
+    Event,
+    EventTail,
+    append_event,
+    read_json,
+    require_format,
+    write_json,
+    write_whole,
+)
 
 FORMAT = 1
 _SPARE_BYTES = 32 * 1024
@@ -54,6 +62,8 @@ class Outcome:
     rank: int | None = None  # the rank that failed first
     report: str = ""
     ended: float = field(default_factory=time.time)
+    error_type: str | None = None  # the class of the exception, if a rank raised one
+    brief: str | None = None  # the report without its traceback
 
 
 class RunRecord:
@@ -64,11 +74,7 @@ class RunRecord:
         stored = read_json(folder / "run.json")
         if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
             raise KitError(f"{folder} is not a run folder: its run.json is missing or damaged.")
-        if stored["format"] > FORMAT:
-            raise KitError(
-                f"{folder} has format {stored['format']}, and this hpcai-kit reads up to {FORMAT}. "
-                "Upgrade hpcai-kit to open it."
-            )
+        require_format(stored["format"], FORMAT, folder)
         self.info = self._build(RunInfo, stored)
         self._tails: dict[int | None, EventTail] = {}
         self._events: dict[int | None, list[Event]] = {}

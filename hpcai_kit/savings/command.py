@@ -40,9 +40,9 @@ def demo(
     if ranks is None and where.device == "cpu" and where.ranks == 1:
         ranks = 2  # on one core they take turns, but the savings in memory still show
     with redirect_stdout(sys.stderr):
-        rungs = ladder("climate", ranks=ranks, nodes=nodes, site=site)
+        summaries = ladder("climate", ranks=ranks, nodes=nodes, site=site)
     if record:
-        rungs.save(record)
-    plot_savings(rungs).savefig(picture, dpi=160)
-    print(to_json([rung.to_dict() for rung in rungs]) if json else rungs)
+        summaries.save(record)
+    plot_savings(summaries).savefig(picture, dpi=160)
+    print(to_json([summary.to_dict() for summary in summaries]) if json else summaries)
     print(f"Wrote {picture}" + (f" and {record}" if record else ""), file=sys.stderr)

@@ -8,12 +8,13 @@ from typing import Any
 
 from hpcai_kit.base.checks import require_count
 from hpcai_kit.base.errors import KitError, UsageError
-from hpcai_kit.base.files import read_json, write_json
+from hpcai_kit.base.files import read_json, require_format, write_json
 from hpcai_kit.launcher import Placement, RunFailed, hardware, place
 from hpcai_kit.launcher.placement import SiteName
-from hpcai_kit.launcher.runs import Run
+from hpcai_kit.launcher.runs import Run, allocated
 from hpcai_kit.measure.gpu_speed import Gpu
 from hpcai_kit.measure.summary import Summary
+from hpcai_kit.measure.table import table
 from hpcai_kit.training import Recipe, sizing, train
 from hpcai_kit.training.loop import Plan
 from hpcai_kit.training.refusals import raising_refusals
@@ -29,14 +30,10 @@ class Summaries(list[Summary]):
     """A list that shows as a table."""
 
     def __repr__(self) -> str:
-        from hpcai_kit.measure.table import text_table
-
-        return text_table(self) if self else "[]"
+        return repr(table(self)) if self else "[]"
 
     def _repr_html_(self) -> str | None:
-        from hpcai_kit.measure.table import html_table
-
-        return html_table(self) if self else None
+        return table(self)._repr_html_() if self else None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file that `hk.recorded` reads on any machine. It names no host, path or user."""
@@ -49,13 +46,22 @@ class Summaries(list[Summary]):
 
 
 def recorded(path: str | os.PathLike[str]) -> Summaries:
-    """What `hpcai demo --record` or `.save(path)` wrote, marked as recorded on the hardware it names."""
+    """Read a ladder or a sweep that was measured elsewhere.
+
+    Args:
+        path: a file from `hpcai demo --record` or `.save(path)`.
+
+    Returns:
+        Its summaries, marked as recorded on the hardware that the file names.
+
+    Raises:
+        KitError: if it is not a recording.
+    """
     file = Path(path).expanduser()
     stored = read_json(file) if file.is_file() else None
     if not isinstance(stored, dict) or not isinstance(stored.get("summaries"), list):
         raise UsageError(f"{file} is not a recording. Make one with `hpcai demo --record {file.name}`.")
-    if stored.get("format") != FORMAT:
-        raise KitError(f"{file} has format {stored.get('format')}, and this hpcai-kit reads format {FORMAT}.")
+    require_format(stored.get("format"), FORMAT, file)
     summaries = map(Summary.from_dict, stored["summaries"])
     return Summaries(replace(s, source="recorded") if s.source == "measured" else s for s in summaries)
 
@@ -108,7 +114,7 @@ def ladder(
             chosen = sizing.sized(chosen, widest, "small", ranks=widest.ranks, amp=True)
         chosen = train.changed(chosen, steps=steps, batch_size=batch_size)
         planned: list[tuple[Plan | UsageError, str, Placement]] = []
-        recipes = standard_rungs(widest, sizing.gpu_of(widest)) if rungs is None else rungs
+        recipes = standard_recipes(widest, sizing.gpu_of(widest)) if rungs is None else rungs
         for label, recipe in _labelled(recipes):
             if memory_budget is not None:
                 recipe = replace(recipe, memory_budget=memory_budget)
@@ -123,11 +129,11 @@ def ladder(
     before_queueing = [plan for plan, _, _ in plans(widest)]
     if isinstance(first := before_queueing[0], UsageError) and Plan not in map(type, before_queueing):
         raise first
-    with train.hold(widest, time) as held:  # only now can a cluster's GPUs be seen
+    with allocated(widest, time) as held:  # only now can a cluster's GPUs be seen
         return _measure_each(plans(held), held, rungs is None, quiet)
 
 
-def standard_rungs(where: Placement, gpu: Gpu | None = None) -> dict[str, Recipe]:
+def standard_recipes(where: Placement, gpu: Gpu | None = None) -> dict[str, Recipe]:
     rungs = {"one device": Recipe("single")}
     sharing = gpu and where.site.scheduler == "local" and where.ranks > hardware.gpus()
     if where.ranks > where.nodes and not sharing:  # DP needs several devices on one node

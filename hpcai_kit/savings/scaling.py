@@ -7,6 +7,7 @@ from hpcai_kit.base.checks import require_count
 from hpcai_kit.base.errors import UsageError
 from hpcai_kit.launcher import Placement, place
 from hpcai_kit.launcher.placement import SiteName
+from hpcai_kit.launcher.runs import allocated
 from hpcai_kit.savings.ladder import FEWEST_STEPS, Summaries, measure
 from hpcai_kit.training import Recipe, sizing, train
 from hpcai_kit.training.loop import Plan
@@ -31,11 +32,21 @@ def scaling(
     time: str | None = None,
     quiet: bool = False,
 ) -> Summaries:
-    """Time the same training on more and more devices. A summary for each run, for `hk.plot_scaling`.
+    """Time the same training on more and more devices. On a cluster it queues once.
 
-    Strong scaling shares one global batch of `batch_size`; weak scaling gives every device that many.
-    `ranks` is a list, or the most to go up to by doubling. The whole sweep is run `repeats` times over, so
-    that a slow spell of the machine shows as spread and does not hit one point alone.
+    Args:
+        workload, recipe, steps, batch_size: as for `hk.train`. A run takes 8 steps by default.
+        ranks: a list, or the most to go up to by doubling.
+        mode: "strong" splits one global batch, "weak" gives each device that batch, and "both" does both.
+        repeats: of the whole sweep, so that a slow spell of the machine shows as spread.
+        nodes, site, device, time, quiet: as for `hk.launch`.
+
+    Returns:
+        A summary for each run, as a list that shows as a table. See `hk.plot_scaling`.
+
+    Raises:
+        UsageError: if the request cannot work. Nothing is started.
+        RunFailed: if a run fails.
     """
     if mode not in _MODES:
         raise UsageError(f"mode cannot be {mode!r}. Choose from: {', '.join(_MODES)}.")
@@ -43,8 +54,8 @@ def scaling(
     listed = list(ranks) if isinstance(ranks, Iterable) else None
     for count in [] if listed is None else listed or [0]:
         require_count("each of ranks", count)
-    most = max(listed or []) if isinstance(ranks, Iterable) else ranks
-    widest = place(ranks=most, nodes=nodes, site=site, device=device)
+    limit = max(listed or []) if isinstance(ranks, Iterable) else ranks
+    widest = place(ranks=limit, nodes=nodes, site=site, device=device)
     recipe = train.as_recipe(recipe)
     group = recipe.model_ranks  # under tp or pp, the fewest ranks that hold the model
     counts = sorted(set(listed or [n for n in doubling(widest) if n % group == 0] or [widest.ranks]))
@@ -72,7 +83,7 @@ def scaling(
 
     sweep(widest)  # what cannot run is refused before anything is queued
     found = []
-    with train.hold(widest, time) as held, raising_refusals():
+    with allocated(widest, time) as held, raising_refusals():
         for plan, where, kinds in sweep(held) * repeats:
             summary = measure(plan, where, held, quiet)
             found += [replace(summary, scaling=kind) for kind in kinds]
@@ -82,8 +93,8 @@ def scaling(
 def doubling(widest: Placement) -> list[int]:
     """1, 2, 4, ... up to a full node, then twice as many nodes each time."""
 
-    def up_to(most: int) -> list[int]:
-        return [2**power for power in range(most.bit_length()) if 2**power < most] + [most]
+    def up_to(limit: int) -> list[int]:
+        return [2**power for power in range(limit.bit_length()) if 2**power < limit] + [limit]
 
     per_node = widest.ranks // widest.nodes
     return up_to(per_node) + [per_node * nodes for nodes in up_to(widest.nodes)[1:]]

@@ -1,12 +1,16 @@
 """Which samples each rank sees at each step, and getting them to its device."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, count, islice
+from itertools import chain, count, islice, tee
 
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader
 
+from hpcai_kit.training.recipe import Recipe
 from hpcai_kit.workloads.definition import Batch, Workload, map_tensors, to_device
+
+Steps = Iterator[tuple[Iterator[Batch], list[int]]]
 
 
 def global_batches(samples: int, batch_size: int, seed: int, first_step: int = 0) -> Iterator[list[int]]:
@@ -33,9 +37,35 @@ def split(items: list[int], parts: int) -> list[list[int]]:
     return [items[edges[part] : edges[part + 1]] for part in range(parts)]
 
 
-def pieces(batch: list[int], rank: int, ranks: int, accumulation: int) -> list[list[int]]:
-    """A rank's share of a global batch, in the pieces that it works through one by one."""
+def micro_batches(batch: list[int], rank: int, ranks: int, accumulation: int) -> list[list[int]]:
+    """A rank's local batch, as the micro-batches that it works through one by one."""
     return split(split(batch, ranks)[rank], accumulation)
+
+
+def local_batches(
+    workload: Workload,
+    recipe: Recipe,
+    device: torch.device,
+    seed: int,
+    first: int = 0,
+    last: int | None = None,
+) -> Steps:
+    """This rank's micro-batches and their sizes, for the steps from `first`. The loader starts at once."""
+    rank, ranks = recipe.data_parallel_rank(dist.get_rank(), dist.get_world_size())
+    order = global_batches(len(workload.data), workload.batch_size, seed, first)
+    steps = islice(order, None if last is None else last - first)
+    to_train_on, to_load = tee(micro_batches(batch, rank, ranks, recipe.accumulation) for batch in steps)
+    seed += 1 + rank + first * ranks  # resumed workers need new draws
+    batches = load(workload, chain.from_iterable(to_load), device, recipe.workers, seed)  # it runs ahead
+    return ((batches, [len(micro_batch) for micro_batch in step]) for step in to_train_on)
+
+
+def inference_batches(samples: int, rank: int, ranks: int, size: int) -> list[list[int]]:
+    """A rank's consecutive samples, at most `size` at a time. No sample is repeated.
+
+    A forward pass may be a collective, so every rank gets equally many batches. Some may be empty.
+    """
+    return split(split(list(range(samples)), ranks)[rank], -(-samples // (size * ranks)))
 
 
 def load(

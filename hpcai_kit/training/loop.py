@@ -1,9 +1,8 @@
 """What each rank runs: set up, take the steps under a Meter, evaluate."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
-from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +15,17 @@ from hpcai_kit.measure.devices import uses_tf32
 from hpcai_kit.measure.gpu_speed import half_precision, has_tf32
 from hpcai_kit.measure.meter import Meter
 from hpcai_kit.records import emit, run_folder
-from hpcai_kit.training.batches import global_batches, load, pieces
+from hpcai_kit.training.batches import Steps, local_batches
 from hpcai_kit.training.blocks import batch_norms
 from hpcai_kit.training.checkpoints import checkpoint_folder, state, weights_file
 from hpcai_kit.training.checkpoints.resuming import Checkpoints, newest_checkpoint
 from hpcai_kit.training.checkpoints.save_timer import Saving
 from hpcai_kit.training.evaluation import evaluate, example_maps
 from hpcai_kit.training.loss_curve import LossCurve
-from hpcai_kit.training.precision import precision_stand_in, stand_in_label
+from hpcai_kit.training.precision import emulation_label, precision_stand_in
 from hpcai_kit.training.recipe import Recipe
-from hpcai_kit.training.strategies import data_parallel
 from hpcai_kit.training.trainer import Trainer
-from hpcai_kit.workloads import Batch, Workload
-
-Steps = Iterator[tuple[Iterator[Batch], list[int]]]
+from hpcai_kit.workloads import Workload
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,7 @@ class Plan:
     recipe: Recipe
     label: str
     seed: int = 0
-    devices: int = 1  # per rank: more than one only under "dp"
+    devices: int = 1  # per rank
     load: Path | None = None  # weights to start from
     save: Path | None = None  # for the weights at the end
     saving: Saving | None = None  # checkpoints on the way
@@ -63,9 +59,8 @@ def train_rank(plan: Plan) -> dict[str, float]:
                 stack.enter_context(checkpoint_folder.claimed(folder))
             newest = newest_checkpoint(folder)
         # The loader's workers are forked first. Building the model may start threads, and a fork has none.
-        steps = local_batches(
-            plan, device, checkpoint_folder.read_manifest(newest).steps_done if newest else 0
-        )
+        first = checkpoint_folder.read_manifest(newest).steps_done if newest else 0
+        steps = local_batches(workload, recipe, device, plan.seed, first, workload.steps)
         trainer = Trainer(workload, recipe, device, plan.seed, plan.devices)
         emit("setup", notes=notes_on(trainer))
         if plan.save:
@@ -91,18 +86,6 @@ def train_rank(plan: Plan) -> dict[str, float]:
         if maps:
             emit("maps", **maps)
     return metrics
-
-
-def local_batches(plan: Plan, device: torch.device, first: int = 0) -> Steps:
-    """For each step from `first`: this rank's micro-batches, and their sizes. The loader starts at once."""
-    workload, recipe = plan.workload, plan.recipe
-    share, shares = recipe.share_of(dist.get_rank(), dist.get_world_size())
-    order = global_batches(len(workload.data), workload.batch_size, plan.seed, first)
-    local = (pieces(b, share, shares, recipe.accumulation) for b in islice(order, workload.steps - first))
-    to_train_on, to_load = tee(local)  # the loader runs ahead
-    seed = plan.seed + 1 + share + first * shares  # resumed workers need new draws
-    batches = load(workload, chain.from_iterable(to_load), device, recipe.workers, seed)
-    return ((batches, [len(micro_batch) for micro_batch in step]) for step in to_train_on)
 
 
 def take_steps(
@@ -134,9 +117,9 @@ def describe(plan: Plan, device: torch.device) -> dict[str, Any]:
     recipe, notes = plan.recipe, list(plan.notes)
     if getattr(plan.workload.data, "generated", False):
         notes.append("The data is generated, so its metrics say nothing about real data.")
-    on_threads = data_parallel.STAND_IN if plan.devices > 1 and device.type == "cpu" else None
-    if recipe.strategy == "dp" and plan.devices == 1:
-        notes.append("With one device, DP has nothing to share out.")
+    emulated = recipe.parallelism.emulation(device, plan.devices), emulation_label(recipe.precision, device)
+    if recipe.parallelism.one_process and plan.devices == 1:
+        notes.append("With one device, DP does not split the batch.")
     if recipe.precision == "bf16" and half_precision(device) != "bf16":
         notes.append("This GPU only emulates bf16. fp16 is faster on it.")
     if recipe.tf32 and not has_tf32(device):
@@ -153,7 +136,7 @@ def describe(plan: Plan, device: torch.device) -> dict[str, Any]:
         "devices": plan.devices if plan.devices > 1 else None,
         "model_ranks": recipe.model_ranks,
         "budget_bytes": recipe.budget_bytes,
-        "stand_in": "; ".join(filter(None, [on_threads, stand_in_label(recipe.precision, device)])) or None,
+        "stand_in": "; ".join(filter(None, emulated)) or None,
         "notes": notes,
     }
 
@@ -167,7 +150,7 @@ def notes_on(trainer: Trainer) -> list[str]:
     if trainer.parts == 1:
         return notes
     if any(norm.training for norm in batch_norms(model)):
-        notes.append("Batch norm sees one piece of the batch at a time, so losses differ from one device's.")
+        notes.append("Batch norm sees one micro-batch at a time, so losses differ from one device's.")
     if any("Dropout" in type(layer).__name__ and getattr(layer, "p", 0) > 0 for layer in layers):
         notes.append("Dropout draws other masks for a split batch, so losses differ from one device's.")
     return notes

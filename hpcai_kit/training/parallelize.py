@@ -15,8 +15,7 @@ from hpcai_kit.training.recipe import Recipe
 from hpcai_kit.training.splitting.degrees import make_mesh
 from hpcai_kit.training.splitting.layers import split_layers, split_sequence
 from hpcai_kit.training.splitting.stages import Relay, Stage
-from hpcai_kit.training.strategies import strategy_named
-from hpcai_kit.training.strategies.parts import Parts
+from hpcai_kit.training.strategies.base import Parts
 from hpcai_kit.workloads import Batch, Workload
 from hpcai_kit.workloads.gpt import GPT
 
@@ -41,7 +40,7 @@ def parallelize(
     workload: Workload,
     recipe: Recipe,
     device: torch.device,
-    devices: int = 1,  # that this process drives: more than one only under "dp"
+    devices: int = 1,  # that this process drives
     unshardable: Collection[str] = (),  # the names of blocks that FSDP must leave to the root
 ) -> nn.Module:
     """Split, checkpoint, compile, then distribute. `model` changes in place; the result is a `Caller`."""
@@ -67,8 +66,19 @@ def parallelize(
 
     left_to_root = set(map(model.get_submodule, unshardable))
     blocks = [block for block in untied(model, blocks) if block not in left_to_root]
-    parts = Parts(caller, root, blocks, recipe, device, devices, caller.mesh, workload.built_in)
-    return strategy_named(recipe.strategy).distribute(parts)
+    parts = Parts(
+        caller,
+        root,
+        blocks,
+        device,
+        devices,
+        caller.mesh,
+        workload.built_in,
+        recipe.precision,
+        recipe.optimizer,
+        recipe.shard_ranks,
+    )
+    return recipe.parallelism.distribute(parts)
 
 
 def split(model: nn.Module, recipe: Recipe, device: torch.device) -> tuple[Caller, nn.Module]:

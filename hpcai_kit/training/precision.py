@@ -1,23 +1,20 @@
-"""16-bit training, and a stand-in for CPUs that have no 16-bit arithmetic."""
+"""16-bit training, and its emulation on CPUs that have no 16-bit arithmetic."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from hpcai_kit.base.errors import UsageError
 from hpcai_kit.launcher import device as own_device
-from hpcai_kit.measure.meter import standing_in
-from hpcai_kit.measure.torch_private import cpu_attention_ops
+from hpcai_kit.measure.meter import emulating
+from hpcai_kit.measure.torch_private.cpu_kernels import summing_in_fp32
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _CPU_FLAGS = {"bf16": {"avx512_bf16", "amx_bf16"}, "fp16": {"avx512_fp16", "amx_fp16"}}
-_kernels: list[torch.library.Library] = []  # torch removes a library's kernels when it is dropped
 
 
 def autocast(precision: str, device: torch.device) -> torch.autocast:
@@ -32,7 +29,7 @@ def cpu_has(precision: str) -> bool:
     return not _CPU_FLAGS[precision].isdisjoint(flags)
 
 
-def stand_in_label(precision: str, device: torch.device) -> str | None:
+def emulation_label(precision: str, device: torch.device) -> str | None:
     if precision == "fp32" or device.type != "cpu" or cpu_has(precision):
         return None
     return f"{precision} is stored and rounded, but this CPU multiplies in fp32"
@@ -40,16 +37,24 @@ def stand_in_label(precision: str, device: torch.device) -> str | None:
 
 @contextmanager
 def precision_stand_in(precision: str | torch.dtype = "bf16") -> Iterator[str | None]:
-    """Make 16-bit `torch.autocast` bearable on a CPU without 16-bit arithmetic, where it is 10x slower.
+    """Emulate 16-bit arithmetic on a CPU that has none, where `torch.autocast` is ten times slower.
 
-        with hk.precision_stand_in("bf16"):           # around the backward pass too
+        with hk.precision_stand_in("bf16"):  # around the backward pass too
             with torch.autocast(device.type, torch.bfloat16):
                 loss = ...
             loss.backward()
 
-    Tensors are still stored in 16 bits and rounded to them, so memory and accuracy are the real thing's.
-    Time is not, and the run is labelled so. Gives that label, or None on a GPU or on a CPU that has the
-    arithmetic, where no stand-in is needed.
+    Tensors are still stored in 16 bits and rounded to them, so memory and accuracy are real. Time is not, and
+    the run is labelled so.
+
+    Args:
+        precision: "bf16", "fp16", "fp32" or a dtype.
+
+    Returns:
+        A context that gives that label, or None where nothing is emulated, as on a GPU.
+
+    Raises:
+        UsageError: for any other precision.
     """
     name = next((name for name, dtype in DTYPES.items() if precision in (name, dtype)), None)
     if name is None:
@@ -58,82 +63,6 @@ def precision_stand_in(precision: str | torch.dtype = "bf16") -> Iterator[str | 
     if name == "fp32" or device.type != "cpu":
         yield None
         return
-    label = stand_in_label(name, device)
-    with summing_in_fp32(products=label is not None), standing_in(label) if label else nullcontext():
+    label = emulation_label(name, device)
+    with summing_in_fp32(products=label is not None), emulating(label) if label else nullcontext():
         yield label
-
-
-@contextmanager
-def summing_in_fp32(products: bool = True) -> Iterator[None]:
-    """Route 16-bit operators through fp32 and round their results, as a GPU's kernels do inside.
-
-    These kernels sit below autocast and autograd, so those work, and save tensors, as they always do.
-    """
-    if _kernels:
-        yield
-        return
-    aten = torch.ops.aten
-    # Each operator, and which of its results stay in fp32. On every CPU, torch sums layer norm's weight
-    # gradients in 16 bits, which in bf16 can put them off by a tenth.
-    operators: dict[Any, tuple[int, ...]] = {aten.native_layer_norm_backward.default: (1, 2)}
-    if products:
-        attention, attention_backward = cpu_attention_ops()
-        operators |= {attention: (1,), attention_backward: ()}
-        for op in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten.convolution_backward):
-            operators[op.default] = ()
-    _kernels.append(torch.library.Library("aten", "IMPL"))
-    try:
-        for op in (aten.layer_norm, aten.group_norm, aten.rms_norm):
-            _kernels[0].impl(
-                op.default, _with_weights_like_input(op.default), "AutocastCPU", with_keyset=True
-            )
-        for op, unrounded in operators.items():
-            _kernels[0].impl(op, _in_fp32(op, unrounded), "BackendSelect", with_keyset=True)
-        for op in (aten.mm, aten.addmm, aten.bmm) if products else ():  # as compiled code calls them
-            _kernels[0].impl(op.out, _into_out(op), "BackendSelect", with_keyset=True)
-        yield
-    finally:
-        _kernels.clear()
-
-
-def _with_weights_like_input(op: Any) -> Callable[..., Any]:
-    """FSDP gives a norm 16-bit weights. Only CUDA's autocast accepts an fp32 input with them."""
-
-    def kernel(_: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if x.dtype == torch.float32:
-            args = tuple(value.float() if isinstance(value, Tensor) else value for value in args)
-        with torch.autocast("cpu", enabled=False):
-            return op(x, *args, **kwargs)
-
-    return kernel
-
-
-def _in_fp32(op: Any, unrounded: tuple[int, ...]) -> Callable[..., Any]:
-    def kernel(keys: Any, first: Tensor, *args: Any, **kwargs: Any) -> Any:
-        keys, dtype = keys.remove(torch.DispatchKey.BackendSelect), first.dtype  # next: torch's own kernel
-        if dtype not in (torch.bfloat16, torch.float16) or not first.is_cpu:
-            return op.redispatch(keys, first, *args, **kwargs)
-
-        def widen(value: Any) -> Any:
-            return value.float() if isinstance(value, Tensor) and value.dtype == dtype else value
-
-        result = op.redispatch(keys, *map(widen, (first, *args)), **{k: widen(v) for k, v in kwargs.items()})
-        if isinstance(result, Tensor):
-            return result.to(dtype)
-        return tuple(
-            part if part is None or i in unrounded else part.to(dtype) for i, part in enumerate(result)
-        )
-
-    untraced: Callable[..., Any] = torch.compiler.disable(kernel)
-    return untraced
-
-
-def _into_out(op: Any) -> Callable[..., Any]:
-    def kernel(keys: Any, *args: Any, out: Tensor, **kwargs: Any) -> Any:
-        if out.dtype not in (torch.bfloat16, torch.float16) or not out.is_cpu:
-            return op.out.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args, out=out, **kwargs)
-        result = op.default(*args, **kwargs)
-        return out.resize_(result.shape).copy_(result)
-
-    untraced: Callable[..., Any] = torch.compiler.disable(kernel)
-    return untraced

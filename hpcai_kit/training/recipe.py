@@ -3,10 +3,11 @@
 import math
 from dataclasses import KW_ONLY, dataclass, replace
 
-from hpcai_kit.base.checks import require_amount, require_count
+from hpcai_kit.base.checks import optional_count, require_amount, require_count
 from hpcai_kit.base.errors import UsageError
 from hpcai_kit.base.units import counted, parse_bytes
 from hpcai_kit.training.strategies import STRATEGIES, strategy_named
+from hpcai_kit.training.strategies.base import Strategy
 
 CHOICES = {
     "strategy": ("auto", *STRATEGIES),
@@ -20,27 +21,52 @@ CHOICES = {
 
 @dataclass(frozen=True)
 class Recipe:
-    """For example `Recipe("fsdp", "bf16", activation_checkpointing="full")`. See docs/training.md."""
+    """How to train, as in `Recipe("fsdp", "bf16", activation_checkpointing="full")`.
 
-    strategy: str = "auto"  # "single" on one rank and "ddp" on more; or dp, zero1, fsdp, hsdp
-    precision: str = "fp32"  # or "bf16", or "fp16" with loss scaling
+    Args:
+        strategy: "single", "dp", "ddp", "zero1", "fsdp", "hsdp" or "tables". "auto" is "single" on one rank
+            and "ddp" on more.
+        precision: "fp32", "bf16", or "fp16" with loss scaling.
+        activation_checkpointing: "none", "full" (or True), or "selective".
+        accumulation: a rank splits its local batch into this many micro-batches.
+        clip: the largest norm that the whole gradient may have.
+        optimizer: "adamw" or "sgd". Under "tables", "lazy_adamw" updates only the rows that were read.
+        schedule: of the learning rate: "constant", or "cosine", which falls towards zero at the last step.
+        warmup: steps over which the learning rate first rises.
+        tf32: multiply fp32 matrices on tensor cores, on NVIDIA GPUs from Ampere on.
+        compile: apply `torch.compile` to each block.
+        workers: loader processes per rank.
+        memory_budget: per rank, in bytes or as "200MiB".
+        shard_ranks: under "hsdp", how many ranks hold one copy of the model; by default a node's.
+        tp: tensor parallelism: this many ranks split each layer.
+        sequence_parallel: between the layers, those ranks also split the tokens.
+        pp: pipeline parallelism: the layers are divided into this many stages.
+        pipeline_schedule: "1f1b" or "gpipe".
+        microbatches: that a pipeline cuts its batch into; by default up to 4 × `pp`.
+
+    Raises:
+        UsageError: if a value is not valid, or does not go with the strategy.
+    """
+
+    strategy: str = "auto"
+    precision: str = "fp32"
     _: KW_ONLY
-    activation_checkpointing: str | bool = "none"  # "full" (or True), or "selective"
-    accumulation: int = 1  # a rank works through its share of the batch in this many pieces
-    clip: float | None = None  # the most that the whole gradient's norm may be
-    optimizer: str = "adamw"  # or "sgd"; under "tables", "lazy_adamw" updates only the rows that were read
-    schedule: str = "constant"  # of the learning rate; "cosine" lowers it towards zero at the last step
-    warmup: int = 0  # steps over which the learning rate first rises
-    tf32: bool = False  # multiply fp32 matrices on tensor cores, on NVIDIA GPUs from Ampere on
+    activation_checkpointing: str | bool = "none"
+    accumulation: int = 1
+    clip: float | None = None
+    optimizer: str = "adamw"
+    schedule: str = "constant"
+    warmup: int = 0
+    tf32: bool = False
     compile: bool = False
-    workers: int = 0  # loader processes per rank
-    memory_budget: int | str | None = None  # per rank: bytes, or text such as "200MiB"
-    shard_ranks: int | None = None  # hsdp: how many ranks share one copy of the model; by default a node's
-    tp: int = 1  # tensor parallelism: this many ranks split each layer
-    sequence_parallel: bool = False  # between the layers, those ranks also split the tokens
-    pp: int = 1  # pipeline parallelism: the layers are dealt into this many stages
-    pipeline_schedule: str = "1f1b"  # or "gpipe"
-    microbatches: int | None = None  # that each piece of the batch is cut into; by default up to 4 x pp
+    workers: int = 0
+    memory_budget: int | str | None = None
+    shard_ranks: int | None = None
+    tp: int = 1
+    sequence_parallel: bool = False
+    pp: int = 1
+    pipeline_schedule: str = "1f1b"
+    microbatches: int | None = None
 
     def __post_init__(self) -> None:
         if self.activation_checkpointing is None or isinstance(self.activation_checkpointing, bool):
@@ -63,15 +89,9 @@ class Recipe:
             require_amount("clip", self.clip)
         if self.memory_budget is not None:
             object.__setattr__(self, "memory_budget", parse_bytes(self.memory_budget))
-        if self.shard_ranks is not None:
-            require_count("shard_ranks", self.shard_ranks)
-            if self.strategy != "hsdp":
-                raise UsageError('shard_ranks belongs to strategy="hsdp"; "fsdp" shards over all ranks.')
-        if self.optimizer == "lazy_adamw" and self.strategy not in ("tables", "auto"):
-            raise UsageError('optimizer="lazy_adamw" needs the sparse gradients of strategy="tables".')
-        if self.compile and self.strategy == "dp":
-            raise UsageError('"dp" copies the model at every step, so it cannot be compiled. Use "ddp".')
+        optional_count("shard_ranks", self.shard_ranks)
         self._check_degrees()
+        self._check_strategy()
 
     def _check_degrees(self) -> None:
         require_count("tp", self.tp)
@@ -87,9 +107,24 @@ class Recipe:
                     f"1F1B needs a micro-batch for each stage: microbatches={self.pp} or more. "
                     'pipeline_schedule="gpipe" takes any number.'
                 )
-        for name, degree in (("tp", self.tp), ("pp", self.pp)):
-            if degree > 1 and name not in strategy_named(self.strategy).works_with:
-                raise UsageError(f'"{self.strategy}" cannot be combined with {name}. Use "ddp" or "fsdp".')
+
+    def _check_strategy(self) -> None:
+        asked = {
+            "tp": (self.tp > 1, "cannot be combined with tp"),
+            "pp": (self.pp > 1, "cannot be combined with pp"),
+            "compile": (self.compile, "cannot be compiled"),
+            "shard_ranks": (self.shard_ranks, "takes no shard_ranks"),
+            "lazy_adamw": (self.optimizer == "lazy_adamw", "has no sparse gradients for lazy_adamw"),
+        }
+        for feature, (wanted, problem) in asked.items():
+            if wanted and feature not in self.parallelism.works_with:
+                others = [f'"{name}"' for name in STRATEGIES if feature in strategy_named(name).works_with]
+                raise UsageError(f'"{self.strategy}" {problem}: that belongs to {", ".join(others)}.')
+
+    @property
+    def parallelism(self) -> Strategy:
+        """The object that carries out `strategy`."""
+        return strategy_named(self.strategy)
 
     @property
     def _fewest_microbatches(self) -> int:
@@ -100,12 +135,12 @@ class Recipe:
         """How many ranks work on the same samples. The strategy applies between such groups."""
         return self.tp * self.pp
 
-    def share_of(self, rank: int, ranks: int) -> tuple[int, int]:
-        """Which share of each batch is this rank's, and how many shares there are."""
-        shares = ranks // self.model_ranks
-        return rank // self.tp % shares, shares
+    def data_parallel_rank(self, rank: int, ranks: int) -> tuple[int, int]:
+        """This rank's number among those with different samples, and how many of those there are."""
+        dp_size = ranks // self.model_ranks
+        return rank // self.tp % dp_size, dp_size
 
-    def speaks_for_share(self, rank: int, ranks: int) -> bool:
+    def is_first_in_model_group(self, rank: int, ranks: int) -> bool:
         """True on one of the ranks that have the same samples, so that their results count once."""
         return rank % self.tp == 0 and rank < ranks // self.pp
 
@@ -116,7 +151,7 @@ class Recipe:
     @property
     def sharded(self) -> bool:
         """Whether a rank holds only a part of each parameter."""
-        return strategy_named(self.strategy).sharded
+        return self.parallelism.sharded
 
     @property
     def label(self) -> str:
@@ -125,7 +160,7 @@ class Recipe:
         order += f" ×{self.microbatches}" if self.microbatches else ""
         named = self.model_ranks == 1 or self.strategy not in ("auto", "single")
         parts = {
-            "auto" if self.strategy == "auto" else STRATEGIES[self.strategy].label: named,
+            self.parallelism.label: named,
             f"TP {self.tp}": self.tp > 1,
             "SP": self.sequence_parallel,
             f"PP {self.pp} ({order})": self.pp > 1,
@@ -146,6 +181,11 @@ class Recipe:
             return 1.0
         return (1 + math.cos(math.pi * min(1, (done - self.warmup) / max(1, steps - self.warmup)))) / 2
 
+    def usable_ranks(self, ranks: int, nodes: int) -> int:
+        """How many of these it takes, unless told otherwise."""
+        groups = self.parallelism.usable_devices(ranks, nodes)  # of tp x pp ranks, if it limits them
+        return min(ranks, groups * self.model_ranks)
+
     def on(self, devices: int, nodes: int, batch_size: int) -> "Recipe":
         """This recipe with nothing left open, for so many devices. Refuses what cannot work there."""
         if devices % self.model_ranks:
@@ -153,42 +193,30 @@ class Recipe:
         if self.model_ranks > 1:
             return self._split_on(devices // self.model_ranks, nodes, batch_size)
         strategy = self.strategy if self.strategy != "auto" else "single" if devices == 1 else "ddp"
-        if strategy == "single" and devices > 1:
-            raise UsageError(f'"single" trains on one device, not {devices}. Use "ddp", or one rank.')
-        if strategy == "dp" and nodes > 1:
-            raise UsageError('"dp" is one process, so it cannot span nodes. Use "ddp".')
+        shard_ranks = strategy_named(strategy).arrange(devices, nodes, self.shard_ranks)
         if batch_size < devices * self.accumulation:
-            pieces = f" in {self.accumulation} pieces each" if self.accumulation > 1 else ""
+            split = f" in {self.accumulation} micro-batches each" if self.accumulation > 1 else ""
             raise UsageError(
-                f"A global batch of {batch_size} is too small for {counted(devices, 'device')}{pieces}. "
+                f"A global batch of {batch_size} is too small for {counted(devices, 'device')}{split}. "
                 f"It needs at least {devices * self.accumulation} samples."
             )
-        if strategy != "hsdp":
-            return replace(self, strategy=strategy)
-        # On one node, two copies show the idea, as long as each is still sharded.
-        copies = nodes if nodes > 1 else 2 if devices >= 4 and devices % 2 == 0 else 1
-        shard_ranks = self.shard_ranks or devices // copies
-        if devices % shard_ranks:
-            raise UsageError(f"shard_ranks={shard_ranks} does not divide {counted(devices, 'rank')}.")
-        return replace(self, shard_ranks=shard_ranks)
+        return replace(self, strategy=strategy, shard_ranks=shard_ranks)
 
-    def _split_on(self, shares: int, nodes: int, batch_size: int) -> "Recipe":
+    def _split_on(self, dp_size: int, nodes: int, batch_size: int) -> "Recipe":
         """The strategy sees each group of tp x pp ranks as one device."""
-        if self.strategy == "single" and shares > 1:
-            raise UsageError(f'"single" is one copy of the model: use {self.model_ranks} ranks, or "ddp".')
         fewest = self.microbatches or self._fewest_microbatches
-        if batch_size < (needed := shares * self.accumulation * fewest):
+        if batch_size < (needed := dp_size * self.accumulation * fewest):
             raise UsageError(
                 f"A global batch of {batch_size} is too small. It needs at least {needed} samples: "
-                f"{shares} data-parallel × {self.accumulation} accumulated × {fewest} micro-batches."
+                f"{dp_size} data-parallel × {self.accumulation} accumulated × {fewest} micro-batches."
             )
         between = Recipe(self.strategy, shard_ranks=self.shard_ranks)
-        between = between.on(shares, math.gcd(shares, max(1, nodes // self.pp)), batch_size)
+        between = between.on(dp_size, math.gcd(dp_size, max(1, nodes // self.pp)), batch_size)
         microbatches = self.microbatches
         if self.pp > 1 and microbatches is None:
-            piece = batch_size // (shares * self.accumulation)
-            counts = range(min(self.pp, piece), min(4 * self.pp, piece) + 1)
-            microbatches = max(counts, key=lambda count: (piece % count == 0, count))  # even, if it can be
+            size = batch_size // (dp_size * self.accumulation)
+            counts = range(min(self.pp, size), min(4 * self.pp, size) + 1)
+            microbatches = max(counts, key=lambda count: (size % count == 0, count))  # even, if it can be
         return replace(
             self, strategy=between.strategy, shard_ranks=between.shard_ranks, microbatches=microbatches
         )

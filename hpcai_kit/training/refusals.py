@@ -16,7 +16,7 @@ from hpcai_kit.training.loop import Plan
 from hpcai_kit.training.probe import probe
 
 # What a login node can spare. Past either limit the ranks check, before their first step.
-MOST_PARAMETERS, MOST_TIME = 500_000_000, "60s"
+MAX_PARAMETERS, MAX_TIME = 500_000_000, "60s"
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def check_before_queueing(plan: Plan, where: Placement) -> None:
                 ranks=1,
                 site="local",
                 device="cpu",
-                time=MOST_TIME,
+                time=MAX_TIME,
                 name="check",
                 quiet=True,
             )
@@ -63,7 +63,7 @@ def _check(plan: Plan, parts: int) -> None:
     def limit(_: nn.Module, __: str, parameter: nn.Parameter) -> None:
         nonlocal count
         count += 0 if nn.parameter.is_lazy(parameter) else parameter.numel()
-        if count > MOST_PARAMETERS:
+        if count > MAX_PARAMETERS:
             raise MemoryError("The model is too large to try on this machine.")
 
     nn.modules.module.register_module_parameter_registration_hook(limit)

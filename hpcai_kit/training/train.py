@@ -2,8 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from hpcai_kit.base.errors import UsageError
 from hpcai_kit.base.units import parse_time
 from hpcai_kit.launcher import Placement, hardware, place
 from hpcai_kit.launcher.placement import SiteName
-from hpcai_kit.launcher.runs import Run, holding, launch
+from hpcai_kit.launcher.runs import Run, allocated, launch_on
 from hpcai_kit.training import Recipe, sizing
 from hpcai_kit.training.checkpoints.checkpoint_folder import MANIFEST, finished
 from hpcai_kit.training.checkpoints.resuming import require_same_run
@@ -24,7 +23,6 @@ from hpcai_kit.training.checkpoints.state import locate, saved_shapes
 from hpcai_kit.training.loop import Plan, train_rank
 from hpcai_kit.training.refusals import check_before_queueing, raising_refusals
 from hpcai_kit.training.splitting.degrees import require_splittable
-from hpcai_kit.training.strategies import STRATEGIES
 from hpcai_kit.workloads import Workload
 
 
@@ -51,13 +49,24 @@ def train(
     time: str | None = None,
     quiet: bool = False,
 ) -> Run:
-    """Train, then evaluate on held-out data. `run.summary` says what it cost and what it learned.
+    """Train a workload, then evaluate it on its held-out data. A run that nears its time limit saves first.
 
-    `ranks` counts devices; by default all that the site offers. `steps`, `lr` and the global `batch_size`
-    are the workload's unless given. `load` names weights to start from, and `save` a file for the weights
-    at the end. With a folder of `checkpoints`, the run goes on from the newest one there, and saves its own
-    every so many steps or every "10m", keeping the last `keep`. A run that reaches its time limit
-    saves first. The other arguments are `hk.launch`'s.
+    Args:
+        workload: an `hk.Workload`, or the name of a built-in one.
+        recipe: an `hk.Recipe`; by default DDP in fp32.
+        ranks: the number of devices; by default all that the site offers.
+        steps, batch_size, lr: replace the workload's. The batch is the global one.
+        seed: of the weights, the order of samples, and every global generator.
+        save: a file for the weights at the end.
+        load: weights to start a new run from: such a file, or a checkpoint.
+        checkpoints: a folder to save to. The run goes on from the newest checkpoint in it.
+        checkpoint_every: a number of steps, or a time; by default "10m".
+        keep: how many checkpoints stay.
+        label: the run's name in plots and tables.
+        nodes, site, requeue, backend, device, time, quiet: as for `hk.launch`.
+
+    Returns:
+        The finished run. Its `.summary` says what it cost and what it learned.
 
     Raises:
         UsageError: before training, if the run cannot work or would not compute what one process does.
@@ -82,14 +91,14 @@ def train(
     over_mpi4py = where.backend(backend) == "mpi" and not torch.distributed.is_mpi_available()
     if over_mpi4py and recipe.model_ranks > 1:
         raise UsageError("MPI through mpi4py cannot run tp or pp. Use Gloo or NCCL.")
-    if over_mpi4py and "mpi4py" not in STRATEGIES[plan.recipe.strategy].works_with:
+    if over_mpi4py and "mpi4py" not in plan.recipe.parallelism.works_with:
         raise UsageError(
             f'MPI through mpi4py cannot run "{plan.recipe.strategy}". Use "ddp", or Gloo or NCCL.'
         )
     check_before_queueing(plan, where)
     # DP is one rank, which would be given one device. So first hold all that it needs.
-    with hold(where, time) if plan.devices > 1 else nullcontext(), raising_refusals():
-        return run_plan(plan, where, backend=backend, time=time, requeue=requeue, quiet=quiet)
+    with allocated(where, time) if plan.devices > 1 else nullcontext(where) as held, raising_refusals():
+        return run_plan(plan, held, backend=backend, time=time, requeue=requeue, quiet=quiet)
 
 
 def for_workload(recipe: Recipe, workload: Workload) -> Recipe:
@@ -137,18 +146,15 @@ def place_recipe(
 
 def narrowed(where: Placement, recipe: Recipe) -> Placement:
     """The part of these devices that the recipe can use."""
-    fewer = {"single": min(recipe.model_ranks, where.ranks), "dp": where.ranks // where.nodes}
-    most = fewer.get(recipe.strategy)
-    if most is None:
-        return where
-    return replace(where, ranks=most, nodes=-(-most // (where.ranks // where.nodes)))
+    maximum = recipe.usable_ranks(where.ranks, where.nodes)
+    return replace(where, ranks=maximum, nodes=-(-maximum // (where.ranks // where.nodes)))
 
 
 def make_plan(workload: Workload, recipe: Recipe, where: Placement, label: str | None, seed: int) -> Plan:
     require_count("seed", seed, least=0)
     require_splittable(workload, recipe, where.ranks)
     recipe = recipe.on(where.ranks, where.nodes, workload.batch_size)
-    devices = where.ranks if recipe.strategy == "dp" else 1
+    devices = where.ranks if recipe.parallelism.one_process else 1
     return Plan(workload, recipe, label or recipe.label, seed % 2**32, devices)
 
 
@@ -186,30 +192,15 @@ def threads_per_device(where: Placement) -> int:
     return max(1, min(share, int(asked))) if asked.isdigit() else share
 
 
-@contextmanager
-def hold(where: Placement, time: str | None) -> Iterator[Placement]:
-    """Queue once for a series of launches. Gives the same placement, inside its allocation."""
-    asked: dict[str, Any] = {name: getattr(where, name) for name in ("ranks", "nodes", "site", "device")}
-    with holding(**asked, time=time):
-        yield replace(where, held=place(**asked).held)
-
-
 def run_plan(plan: Plan, where: Placement, threads: int | None = None, **options: Any) -> Run:
     if plan.devices > 1:
         threads = threads or threads_per_device(where)
     notes = where.notes
     if where.ranks // where.nodes % plan.recipe.tp:
         notes = (*notes, "A tensor group spans nodes, so every layer waits for the network.")
-    return launch(
-        train_rank,
-        replace(plan, notes=notes),
-        ranks=where.ranks // plan.devices + where.fake_ranks,
-        nodes=where.nodes,
-        site=where.site,
-        device=where.device,
-        threads=threads,
-        name=plan.label,
-        **options,
+    ranks = replace(where, ranks=where.ranks // plan.devices)
+    return launch_on(
+        ranks, train_rank, replace(plan, notes=notes), threads=threads, name=plan.label, **options
     )
 
 

@@ -7,11 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
 
 from hpcai_kit.base.errors import Refused, UsageError
-from hpcai_kit.measure.torch_private import is_fake, local_tensors, multiply_all
+from hpcai_kit.measure.torch_private import local_tensors, multiply_all
 from hpcai_kit.training.model_setup import (
     build_model,
     copy_from_rank_zero,
@@ -19,13 +17,12 @@ from hpcai_kit.training.model_setup import (
     tensors_of,
     to_fp32,
 )
-from hpcai_kit.training.parallelize import Caller, parallelize
+from hpcai_kit.training.parallelize import parallelize
 from hpcai_kit.training.precision import autocast
 from hpcai_kit.training.probe import probe
 from hpcai_kit.training.recipe import Recipe
 from hpcai_kit.training.splitting.gradients import SplitGradients, average_gradients
 from hpcai_kit.training.splitting.stages import Pipeline, Stage
-from hpcai_kit.training.strategies import strategy_named
 from hpcai_kit.workloads import Batch, Workload
 
 
@@ -43,9 +40,11 @@ class Trainer:
     ) -> None:
         self.workload, self.recipe, self.device = workload, recipe, device
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
-        self.share, self.shares = recipe.share_of(self.rank, self.ranks)  # the same, without tp and pp
-        self.strategy, self.steps_done = strategy_named(recipe.strategy), 0
-        self.parts = self.shares * devices * recipe.accumulation * (recipe.microbatches or 1)  # of a batch
+        self.dp_rank, self.dp_size = recipe.data_parallel_rank(
+            self.rank, self.ranks
+        )  # the same, without tp and pp
+        self.strategy, self.steps_done = recipe.parallelism, 0
+        self.parts = self.dp_size * devices * recipe.accumulation * (recipe.microbatches or 1)  # of a batch
 
         findings = probe(workload, recipe, device, self.parts, build)
         self.weighting = findings.weighting
@@ -53,25 +52,22 @@ class Trainer:
         self._loss = workload.weighted_loss() if self._weighted else workload.loss
 
         self.model = build() if build else build_model(workload, recipe, seed)
-        seed_everything(seed + 1 + self.share)  # the same weights on every rank, but its own dropout masks
-        self._check_model()
+        seed_everything(seed + 1 + self.dp_rank)  # the same weights on every rank, but its own dropout masks
+        if not any(parameter.requires_grad for parameter in self.model.parameters()):
+            raise Refused(f"The model of {workload.name} has no parameters to train.")
         if self.ranks > 1 and not workload.built_in and dist.get_backend() != "fake":
             copy_from_rank_zero(tensors_of(self.model), device)  # no seed reaches np.random.default_rng()
-        if self.strategy.zero_stage == 1:  # it broadcasts parameters, and NCCL sends only contiguous ones
-            for parameter in (p for p in self.model.parameters() if not p.is_contiguous()):
-                parameter.data = parameter.data.contiguous()
         # Counted now: a rank may keep only its own stage, or its own tables.
         self.whole_size = sum(p.numel() for p in self.model.parameters())
         self.parallel = parallelize(self.model, workload, recipe, device, devices, findings.unshardable)
-        mesh = self.parallel.mesh if isinstance(self.parallel, Caller) else None
+        mesh = getattr(self.parallel, "mesh", None)  # of a model that tp or pp has split
 
         # After sharding, these are the shards. A frozen one may be trained later.
         parameters = [p for p in self.model.parameters() if p.is_floating_point() or p.is_complex()]
         self.optimizer = self.strategy.optimizer(parameters, recipe.optimizer, workload.lr, mesh)
         self._frozen = [p for p in parameters if not p.requires_grad]
-        # DDP does not know the parameters that were frozen at its start, nor FSDP those that it cannot shard.
-        left_out = [p for p in parameters if not isinstance(p, DTensor)] if recipe.sharded else self._frozen
-        self._left_out = left_out if self.shares > 1 and mesh is None else []
+        left_out = self.strategy.not_averaged(parameters)
+        self._left_out = left_out if self.dp_size > 1 and mesh is None else []
         mixed = (recipe.sharded and left_out) or any(p.is_complex() for p in parameters)
         self.split = (
             SplitGradients(self.model, self.optimizer, recipe, mesh) if mesh is not None or mixed else None
@@ -79,17 +75,6 @@ class Trainer:
         self.pipeline = next((Pipeline(m) for m in self.parallel.modules() if isinstance(m, Stage)), None)
         # Small gradients vanish in fp16, so the loss is scaled up. bf16 has fp32's range, and needs none.
         self.scaler = torch.GradScaler(device.type, enabled=recipe.precision == "fp16")
-
-    def _check_model(self) -> None:
-        parameters = list(self.model.parameters())
-        if not any(parameter.requires_grad for parameter in parameters):
-            raise UsageError(f"The model of {self.workload.name} has no parameters to train.")
-        places = [p.data_ptr() for p in parameters if p.numel() and not is_fake(p)]
-        if len(set(places)) < len(places) and self.strategy.zero_stage != 0 and self.ranks > 1:
-            raise Refused(
-                f"Two parameters of {self.workload.name} share their memory, and {self.strategy.label} would "
-                "separate them. Tie them as one parameter, `head.weight = embedding.weight`, or use DDP."
-            )
 
     def step(self, batches: Iterator[Batch], sizes: list[int]) -> Tensor:
         """Learn from this rank's part of one global batch, which comes in micro-batches of `sizes` samples.
@@ -123,11 +108,12 @@ class Trainer:
                 fractions.append(weight / ((self.weighting.per_sample or 1) * self.workload.batch_size))
                 loss = torch.where(weight > 0, mean, 0) * fractions[-1]
             losses.append(loss.detach())
-            return self.scaler.scale(loss * self.shares)  # DDP and FSDP will divide by the shares
+            return self.scaler.scale(loss * self.dp_size)  # DDP and FSDP will divide by that
 
         for number, size in enumerate(sizes, 1):
             batch = next(batches)
-            with self._sharing_gradients(number == len(sizes)):  # DDP decides during the forward pass
+            # DDP decides during the forward pass whether it will all-reduce.
+            with self.strategy.accumulating(self.parallel) if number < len(sizes) else nullcontext():
                 if self.pipeline is not None:
                     self.pipeline.backward(self._loss, batch, to_differentiate)
                     continue
@@ -171,9 +157,3 @@ class Trainer:
             self.optimizer.add_param_group({"params": new})
         started = set(parameters)
         self._frozen = [p for p in self._frozen if p not in started]
-
-    def _sharing_gradients(self, is_last: bool) -> Any:
-        """DDP need only all-reduce once. FSDP reduces every micro-batch, or it would hold whole gradients."""
-        if isinstance(self.parallel, DistributedDataParallel) and not is_last:
-            return self.parallel.no_sync()
-        return nullcontext()

@@ -36,16 +36,26 @@ def workload(
     width: int | None = None,
     depth: int | None = None,
 ) -> Workload:
-    """The "climate" downscaler, a byte-level "gpt", "bert" or the recommender "dlrm", ready for any loop.
-
-    `size` is "tiny", "small", "medium", "large", "xlarge" or "7b"; `width` and `depth` override its shape.
-    `data` is your own NetCDF file (with `variable`, if it holds several), text file or table.
-    A table's `label` column is predicted, its `categories` are not read as numbers, and `ignore` is left out.
+    """Make a built-in workload. Its parts are plain PyTorch, for any loop.
 
         climate = hk.workload("climate")
-        model = climate.model()                      # a plain nn.Module; its layers are model.blocks
-        loss = climate.loss(model, climate.batch())  # or batches from DataLoader(climate.data)
-        climate.evaluate(model)                      # {"rmse": ..., "bicubic_rmse": ...}
+        model = climate.model()  # its layers are model.blocks
+        loss = climate.loss(model, climate.batch())
+
+    Args:
+        name: the "climate" downscaler, a byte-level "gpt", "bert", or the recommender "dlrm".
+        size: "tiny", "small", "medium", "large", or another that docs/workloads.md lists.
+        data: your own NetCDF file, text file or table.
+        variable: of a NetCDF file that holds several.
+        label, categories, ignore: a table's column to predict, those that are not numbers, and those to leave
+            out.
+        width, depth: replace the size's.
+
+    Returns:
+        An `hk.Workload`.
+
+    Raises:
+        UsageError: if there is no such workload or size, or the data cannot be read.
     """
     built_in = built_in_named(name)
     if size not in built_in.sizes:

@@ -31,33 +31,47 @@ def averages(scores: Scores) -> dict[str, float]:
 class Workload:
     """A model, a data set and a loss: all that `train`, `ladder`, `scaling` and `dry_run` need.
 
-    hk.Workload(
-        model=lambda: nn.Linear(8, 1),
-        data=TensorDataset(x, y),
-        loss=lambda model, batch: F.mse_loss(model(batch[0]), batch[1]),
-    )
+        hk.Workload(lambda: nn.Linear(8, 1), TensorDataset(x, y), lambda m, b: F.mse_loss(m(b[0]), b[1]))
+
+    Args:
+        model: a function that builds a new model. Each rank calls it with the same seed.
+        data: anything with `len()` and indexing, such as a torch Dataset.
+        loss: `loss(model, batch)` gives one number, a mean over the batch.
+        weight: `weight(batch)` gives what the loss is a mean over, such as unmasked cells. By default that is
+            the targets of its cross-entropy, or else the samples.
+        check_split: refuse a loss that changes when its batch is split.
+        batch_size: the global batch, of all ranks together.
+        lr, steps: the learning rate, and how long `hk.train` runs.
+        name: for summaries.
+        collate: makes a batch from a list of samples.
+        blocks: `blocks(model)` gives the layers to shard and checkpoint one by one; by default its repeated
+            layers.
+        held_out: a data set to evaluate on after training.
+        score: `score(model, batch)` gives tensors by name, with one value per sample; by default the loss.
+        report: turns all samples' scores into metrics; by default their means.
+        maps: `maps(model, batch)` gives one sample's 2-D fields and their units, for `hk.plot_maps`.
+        strategy: what a recipe's "auto" means for it.
+
+    Raises:
+        UsageError: if an argument is of the wrong kind, or the data is empty.
     """
 
-    model: Callable[[], nn.Module]  # builds a new model; each rank calls it, with the same seed
-    data: Any  # anything with len() and indexing, such as a torch Dataset
-    loss: Callable[[nn.Module, Batch], Tensor]  # one number: a mean over the batch
-    # What the loss is a mean over, such as unmasked cells. By default, targets or samples.
+    model: Callable[[], nn.Module]
+    data: Any
+    loss: Callable[[nn.Module, Batch], Tensor]
     weight: Callable[[Batch], float | Tensor] | None = field(default=None, kw_only=True)
-    check_split: bool = field(default=True, kw_only=True)  # refuse a loss that splitting its batch changes
-    batch_size: int = field(default=32, kw_only=True)  # the global batch: all ranks together
+    check_split: bool = field(default=True, kw_only=True)
+    batch_size: int = field(default=32, kw_only=True)
     lr: float = field(default=1e-3, kw_only=True)
-    steps: int = field(default=20, kw_only=True)  # how long `train` runs unless told otherwise
+    steps: int = field(default=20, kw_only=True)
     name: str = field(default="workload", kw_only=True)
     collate: Callable[[list[Any]], Batch] = field(default=default_collate, kw_only=True)
-    # The layers to shard and checkpoint one by one. By default, the model's repeated layers.
     blocks: Callable[[nn.Module], list[nn.Module]] | None = field(default=None, kw_only=True)
-    held_out: Any = field(default=None, kw_only=True)  # a data set to evaluate on after training
-    # What is measured on held-out data (by default the loss), and how all samples' scores become metrics.
+    held_out: Any = field(default=None, kw_only=True)
     score: Callable[[nn.Module, Batch], Scores] | None = field(default=None, kw_only=True)
     report: Callable[[Scores], dict[str, float]] = field(default=averages, kw_only=True)
-    # One held-out sample as named 2-D fields and their units, for `plot_maps`.
     maps: Callable[[nn.Module, Batch], dict[str, Any]] | None = field(default=None, kw_only=True)
-    strategy: str | None = field(default=None, kw_only=True)  # what a recipe's "auto" means in `train`
+    strategy: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if isinstance(self.model, nn.Module) or not callable(self.model):
@@ -226,7 +240,7 @@ def _require_samples(name: str, data: Any) -> None:
     indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
     if not indexed or isinstance(data, IterableDataset | str | bytes):
         raise UsageError(
-            f"{name}= takes a data set with len() and indexing, so that ranks can share it out; "
+            f"{name}= takes a data set with len() and indexing, so that it can be sharded; "
             f"got a {type(data).__name__}." + (" Pass its .dataset." if hasattr(data, "dataset") else "")
         )
     if len(data) == 0:

@@ -17,7 +17,7 @@ FACTOR = 4  # a coarse cell is the mean of 4 x 4 fine ones
 SHARED_YEARS = 140  # the two Met Office scenarios are one simulation until the year 2000
 LONGEST_SIDE = 64  # a larger map is cut into tiles: attention costs the square of the number of patches
 IN_MEMORY_CELLS = 2**22  # up to 16 MiB is read at once; more is read sample by sample
-MOST_CELLS_A_MAP = 2**24  # the mean map travels to every rank
+MAX_CELLS_A_MAP = 2**24  # the mean map travels to every rank
 
 Pair = tuple[Tensor, Tensor]
 
@@ -145,9 +145,9 @@ def user_fields(path: Path, variable: str | None) -> Fields:
                 f"{series} has {series.times} maps of {series.rows} x {series.columns} cells. "
                 f"Downscaling needs at least 5 maps of {2 * FACTOR} x {2 * FACTOR}."
             )
-        if cells > MOST_CELLS_A_MAP:
+        if cells > MAX_CELLS_A_MAP:
             raise UsageError(
-                f"{series} has {cells:,} cells a map; the limit is {MOST_CELLS_A_MAP:,}. Cut out a region."
+                f"{series} has {cells:,} cells a map; the limit is {MAX_CELLS_A_MAP:,}. Cut out a region."
             )
         split = series.times - series.times // 5
         mean, scale = _mean_and_scale(series, split)

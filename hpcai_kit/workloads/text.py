@@ -1,6 +1,6 @@
 """Text as bytes, cut into samples: Python's own standard library, or a file."""
 
-import codecs
+import io
 import sysconfig
 from functools import cache
 from pathlib import Path
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from hpcai_kit.base.errors import UsageError
-from hpcai_kit.base.text_files import UTF8, encoding_of, read_start
+from hpcai_kit.base.text_files import open_text, read_start
 
 IN_MEMORY_BYTES = 2**24  # a longer file is read sample by sample, as it is stored
 
@@ -49,8 +49,8 @@ def standard_library() -> bytes:
 def _text_of(path: Path) -> bytes | Path:
     """A small file's text as UTF-8 with plain line ends; for a large file, the path to read it from."""
     text, zipped = read_start(path, IN_MEMORY_BYTES + 1)
-    encoding = encoding_of(text)
-    wide = encoding != UTF8
+    stream = open_text(io.BufferedReader(io.BytesIO(text)), "surrogateescape")
+    wide = stream.encoding != "utf-8"
     if not wide and b"\0" in text[:4096]:
         raise UsageError(f"{path} holds zero bytes, so it is not text, or is UTF-16. Save it as UTF-8.")
     if len(text) > IN_MEMORY_BYTES:
@@ -60,9 +60,8 @@ def _text_of(path: Path) -> bytes | Path:
                 + ("Unzip it first." if zipped else "Save it as UTF-8 first.")
             )
         return path.resolve()
-    if wide:
-        text = text.decode(encoding, errors="replace").encode()
-    return text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    stream.reconfigure(errors="replace" if wide else "surrogateescape")  # other bytes are tokens like any
+    return stream.read().encode(errors="surrogateescape")
 
 
 def passages(path: Path | None, context: int) -> tuple[Passages, Passages]:

@@ -48,10 +48,7 @@ class TargetCounter:
                 calls.append(arguments)
             return run()
 
-        library = torch.library.Library("aten", "IMPL")
-        for name in ("nll_loss_forward", "nll_loss2d_forward"):
-            intercept(library, name, note)
-        return library
+        return intercept("aten", dict.fromkeys(["nll_loss_forward", "nll_loss2d_forward"], note))
 
     def count(self, loss: Callable[[], Tensor]) -> tuple[Tensor, Tensor | None]:
         """The loss, and its number of targets. That is None if it has no cross-entropy."""

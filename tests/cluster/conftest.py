@@ -65,7 +65,7 @@ class PbsCluster(Cluster):
         if self.accounting:
             (self.home / "history").touch()
         for client in ("qsub", "qstat", "qdel", "ssh"):
-            stand_in = f"{sys.executable} {HERE}/pbs/stand_in.py {client}"
+            stand_in = f"{sys.executable} {HERE}/pbs/mock.py {client}"
             self.install(client, f"PBS_SERVER_HOME={self.home} exec {stand_in}")
         self.install("mpiexec", f"exec {Path(sys.executable).parent}/mpiexec")
 

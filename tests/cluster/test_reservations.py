@@ -48,7 +48,7 @@ def test_one_job_serves_many_launches_and_survives_their_failures(cluster, monke
 
         blocker, waiting = hk.submit(signal.pause, ranks=1), hk.submit(who, ranks=4)
         until(lambda: blocker.state == "running")
-        assert waiting.status() == ("queued", "the held nodes take one run at a time")
+        assert waiting.status() == ("queued", "the allocation takes one run at a time")
         blocker.cancel()
         assert [host for host, *_ in waiting.wait().results] == ["node1", "node1", "node2", "node2"]
         assert not {pid for _, pid, *_ in first} & {pid for _, pid, *_ in waiting.results}
@@ -71,7 +71,7 @@ def test_a_run_folder_that_held_nodes_cannot_see_is_named(cluster, tmp_path):
         "os.system('mkdir $HPCAI_RUNS; mount -t tmpfs tmpfs $HPCAI_RUNS'); hk.launch(print, ranks=2)"
     )
     done = subprocess.run(["unshare", "--mount", sys.executable, "-c", code], capture_output=True, text=True)
-    assert f"The held nodes cannot see {tmp_path}/own" in done.stderr
+    assert f"The allocated nodes cannot see {tmp_path}/own" in done.stderr
 
 
 def test_idle_nodes_are_given_back(cluster, until):

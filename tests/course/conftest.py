@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 import hpcai_kit as hk
-from hpcai_kit.course import notebook_files
-from hpcai_kit.course.exercises import exercise_from
 from hpcai_kit.course.workspace import select
+from tools import notebook_files
+from tools.exercises import exercise_from
 
 ROOT = Path(__file__).parents[2]
 

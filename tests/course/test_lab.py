@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hpcai_kit.course.slides import find_browser
+from tools.slides import find_browser
 
 ROOT = Path(__file__).parents[2]
 HPCAI = str(Path(sys.executable).with_name("hpcai"))

@@ -2,7 +2,6 @@
 
 import ast
 import re
-import socket
 from pathlib import Path
 from urllib.parse import unquote
 from xml.etree import ElementTree
@@ -12,10 +11,10 @@ import pytest
 from IPython.core.inputtransformer2 import TransformerManager
 
 import hpcai_kit as hk
-from hpcai_kit.course import notebook_files, refresh, slides
-from hpcai_kit.course.exercises import exercise_from, worked_on
 from hpcai_kit.course.tasks import lessons, tasks_of
 from hpcai_kit.course.workspace import select
+from tools import notebook_files, refresh, slides
+from tools.exercises import exercise_from, worked_on
 
 ROOT = Path(__file__).parents[2]
 LESSONS = [path.stem for path in select(ROOT / "notebooks", ".ipynb")]
@@ -113,7 +112,12 @@ def test_stored_outputs_are_whole_and_portable(lesson):
         assert not re.search(r"(?<![\w.<])/(home|Users|root|tmp|var|work|opt|usr|mnt)/|ipykernel_\d", text), (
             text
         )
-        assert len(socket.gethostname()) < 8 or socket.gethostname() not in text  # a short one may be a word
+
+
+def test_the_stored_outputs_name_no_host():
+    outputs = cells(notebook("notebooks", LESSONS[0]), "code")
+    text = "".join(output.get("text", "") for cell in outputs for output in cell.outputs)
+    assert set(re.findall(r"rank \d+ of \d+.*? on ([\w.-]+)", text)) == {"my-computer"}
 
 
 @each_lesson

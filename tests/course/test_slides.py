@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from hpcai_kit.base.errors import KitError, UsageError
-from hpcai_kit.course import slides
 from hpcai_kit.course.workspace import select
+from tools import slides
 
 ROOT = Path(__file__).parents[2]
 

@@ -14,8 +14,9 @@ from matplotlib.figure import Figure
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 from hpcai_kit.base.errors import KitError, UsageError
-from hpcai_kit.course import exercises, notebook_files, refresh, sliders
+from hpcai_kit.course import sliders
 from hpcai_kit.course.workspace import find_workspace, select
+from tools import exercises, notebook_files, refresh
 
 ROOT = Path(__file__).parents[2]
 

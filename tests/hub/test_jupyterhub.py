@@ -1,4 +1,4 @@
-"""docs/jupyterhub.md, followed on the practice cluster: a real hub, a real password, and a browser.
+"""docs/teaching.md, followed on the practice cluster: a real hub, a real password, and a browser.
 
 The screenshots go to build/hub/.
 """
@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from hpcai_kit.course.slides import find_browser
+from tools.slides import find_browser
 
 pytestmark = [pytest.mark.hub, pytest.mark.timeout(1200)]
 ROOT = Path(__file__).parents[2]

@@ -149,7 +149,7 @@ def test_a_flood_is_cut_on_screen_and_kept_on_disk(capsys):
 
     run = hk.launch(flood, ranks=2)
     shown = capsys.readouterr().out
-    assert shown.count("\n") <= output.MOST_LINES and len(shown) < 20_000
+    assert shown.count("\n") <= output.MAX_LINES and len(shown) < 20_000
     assert "run.logs(0) has them all" in shown and "[rank 1] xxx" in shown
     own = [line for line in run.logs(1).splitlines(True) if not line.startswith("[Gloo]")]  # 2.8 greets
     assert "line 199999\n" in run.logs(0) and own == ["x" * 3_000_000 + "\n"]
@@ -219,7 +219,7 @@ def test_a_local_run_listens_on_loopback_only(backend):
 def test_a_run_is_private_and_records_no_token(monkeypatch, until):
     monkeypatch.setenv("JUPYTERHUB_API_TOKEN", token := os.urandom(12).hex())
     run = hk.submit(lambda: __import__("time").sleep(600), ranks=2)
-    until(lambda: run.record.rank_file(1, "pulse.json").exists())
+    until(lambda: run.record.rank_file(1, "heartbeat.json").exists())
     files = [path for path in run.folder.rglob("[!.]*") if path.is_file()]
     assert run.record.call_file in files
     assert not [path for path in files if token.encode() in path.read_bytes()]

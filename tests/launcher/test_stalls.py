@@ -35,7 +35,7 @@ def never_joins():
 
 
 def never_joins_a_late_group():
-    time.sleep(2)  # the pulse has by now seen this rank stand still, without the group
+    time.sleep(2)  # the heartbeat has by now seen this rank stand still, without the group
     group = dist.new_group()
     if dist.get_rank() > 0:
         dist.barrier(group)

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import hpcai_kit as hk
 from hpcai_kit.measure.clock import Clock
 from hpcai_kit.measure.devices import peak_flops
-from hpcai_kit.measure.meter import standing_in
+from hpcai_kit.measure.meter import emulating
 
 WIDTH, BATCH = 32, 256
 PARAMETERS = 3 * (WIDTH * WIDTH + WIDTH)
@@ -250,7 +250,7 @@ def test_steps_that_a_device_has_not_finished_are_read_later(monkeypatch):
 
 
 def test_a_stand_in_labels_only_the_meters_that_ran_under_it():
-    with standing_in("pretend"):
+    with emulating("pretend"):
         inside = train(net(), steps=1)
     assert (inside.summary.stand_in, train(net(), steps=1).summary.stand_in) == ("pretend", None)
 

@@ -12,7 +12,7 @@ from hpcai_kit.measure import telemetry
 from hpcai_kit.measure.telemetry import cpu, gpu, package, sampler
 from hpcai_kit.measure.telemetry.reading import Power, RankTelemetry, mean_power, read_telemetry
 from hpcai_kit.records import RunInfo, RunRecord
-from tests.nvml_stand_in import Device, Library
+from tests.nvml_mock import Device, Library
 
 
 @pytest.fixture

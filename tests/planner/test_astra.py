@@ -20,7 +20,7 @@ from hpcai_kit.planner.astra.program import pipeline_order
 from hpcai_kit.planner.astra.simulating import step_seconds
 from hpcai_kit.planner.hardware import Constants, Device, Link
 
-STAND_IN = Path(__file__).with_name("astra_stand_in.py")
+STAND_IN = Path(__file__).with_name("astra_mock.py")
 stand_in = SimpleNamespace(**runpy.run_path(str(STAND_IN)))
 
 MODEL = Model("four layers", layers=4, hidden=1536, heads=12, seq=1024, vocab=0)

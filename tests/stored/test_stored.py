@@ -3,6 +3,7 @@
 The runs were real, on two CPU ranks with torch 2.13: of `line` below, and for the contest of a small DLRM.
 """
 
+import importlib
 import json
 import shutil
 import tomllib
@@ -19,6 +20,7 @@ from hpcai_kit import planner
 from hpcai_kit.benchmark.report import Report
 from hpcai_kit.dlrm.contest.results import read_results
 from hpcai_kit.dlrm.data.rows import read_table
+from hpcai_kit.launcher.unpickling import _MOVED, Unpickler
 from hpcai_kit.planner.astra.exporting import export
 from hpcai_kit.planner.cluster_file import cluster_toml
 
@@ -116,3 +118,15 @@ def test_an_exported_plan_keeps_its_keys(stored):
     now = json.loads((export(planner.estimate(*job), stored / "again") / "plan.json").read_text())
     then = json.loads((stored / "plan.json").read_text())
     assert now.keys() >= then.keys() and now["estimate"].keys() >= then["estimate"].keys()
+
+
+def test_a_result_that_holds_the_kits_own_objects(stored):
+    """A rank returned its Meter's summary, that as a table, and a DLRM of two tables."""
+    with (stored / "objects.pkl").open("rb") as file:
+        summary, table, model = Unpickler(file).load()
+    assert (summary.parameters, summary.label) == (3, "first") and "first" in repr(table)
+    assert [len(table.weight) for table in model.embeddings.tables] == [3, 5]
+
+
+def test_each_moved_module_exists():
+    assert all(importlib.import_module(f"hpcai_kit.{module}") for module in _MOVED.values())

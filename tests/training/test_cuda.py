@@ -9,7 +9,7 @@ import torch
 
 import hpcai_kit as hk
 from hpcai_kit.dlrm.lazy_adamw import LazyAdamW
-from hpcai_kit.training.batches import load, pieces
+from hpcai_kit.training.batches import load, micro_batches
 from hpcai_kit.training.trainer import Trainer
 
 pytestmark = pytest.mark.gpu
@@ -37,7 +37,9 @@ def waits_in_a_steady_step(workload, recipe, devices=1):
     ranks = torch.distributed.get_world_size()
     recipe = recipe.on(ranks * devices, 1, workload.batch_size)
     trainer = Trainer(workload, recipe, hk.device(), devices=devices)
-    local = pieces(list(range(workload.batch_size)), trainer.share, trainer.shares, recipe.accumulation)
+    local = micro_batches(
+        list(range(workload.batch_size)), trainer.share, trainer.shares, recipe.accumulation
+    )
     batches = load(workload, local * 5, hk.device(), workers=0, seed=0)
     meter = hk.Meter(trainer.pipeline.stage if trainer.pipeline else trainer.parallel, trainer.optimizer)
     for step in range(4):

@@ -11,7 +11,7 @@ from torch import nn
 import hpcai_kit as hk
 from hpcai_kit.launcher import Placement
 from hpcai_kit.savings.scaling import doubling
-from hpcai_kit.training.batches import global_batches, pieces
+from hpcai_kit.training.batches import global_batches, micro_batches
 from hpcai_kit.training.blocks import find_blocks
 
 R = hk.Recipe
@@ -73,7 +73,7 @@ def test_ranks_share_the_same_batches_and_take_the_same_steps(samples, ranks, ac
     size = ranks * accumulation + spare
     batches = list(itertools.islice(global_batches(samples, size, seed), samples))  # `size` whole epochs
     for batch in batches[:3]:
-        shares = [pieces(batch, rank, ranks, accumulation) for rank in range(ranks)]
+        shares = [micro_batches(batch, rank, ranks, accumulation) for rank in range(ranks)]
         assert all(len(share) == accumulation and all(share) for share in shares)
         assert [i for share in shares for piece in share for i in piece] == batch
     assert Counter(itertools.chain(*batches)) == dict.fromkeys(range(samples), size)

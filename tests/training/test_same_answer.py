@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import hpcai_kit as hk
-from hpcai_kit.training.batches import global_batches, load, pieces
+from hpcai_kit.training.batches import global_batches, load, micro_batches
 from hpcai_kit.training.checkpoints.state import whole
 from hpcai_kit.training.trainer import Trainer
 
@@ -81,7 +81,7 @@ def in_the_kit(workload, recipe, devices):
 
     trainer.optimizer.register_step_pre_hook(keep)
     for _, indices in zip(range(2), global_batches(len(workload.data), workload.batch_size, 0), strict=False):
-        share = pieces(indices, trainer.rank, trainer.ranks, recipe.accumulation)
+        share = micro_batches(indices, trainer.rank, trainer.ranks, recipe.accumulation)
         trainer.step(load(workload, share, hk.device(), 0, 0), [len(piece) for piece in share])
     return found
 

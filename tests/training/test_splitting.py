@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import hpcai_kit as hk
-from hpcai_kit.training.batches import global_batches, load, pieces
+from hpcai_kit.training.batches import global_batches, load, micro_batches
 from hpcai_kit.training.checkpoints.state import whole
 from hpcai_kit.training.trainer import Trainer
 from hpcai_kit.workloads.gpt import GPT, loss, score
@@ -78,7 +78,7 @@ def errors_of(workload, recipe):
     )
     with hk.precision_stand_in(recipe.precision):
         for indices in two_batches(workload):
-            share = pieces(indices, trainer.share, trainer.shares, recipe.accumulation)
+            share = micro_batches(indices, trainer.share, trainer.shares, recipe.accumulation)
             trainer.step(load(workload, share, hk.device(), 0, 0), [len(piece) for piece in share])
     steps = list(zip(found, in_one_process(workload, recipe.clip), strict=True))
     return {

@@ -160,6 +160,6 @@ def judge_ring(all_reduce: Callable[[Tensor], Any]) -> str:
 
 TASKS = {
     "mean": Task("A mean over ranks", judge_mean),
-    "deadlock": Task("Mend a deadlock", judge_deadlock),
+    "deadlock": Task("Fix a deadlock", judge_deadlock),
     "ring": Task("A ring all-reduce", judge_ring),
 }

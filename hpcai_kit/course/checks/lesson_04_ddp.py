@@ -15,7 +15,7 @@ from hpcai_kit.base.units import counted
 from hpcai_kit.course.judging import on_ranks
 from hpcai_kit.course.tasks import Mistake, Task
 from hpcai_kit.measure.meter import Meter
-from hpcai_kit.measure.torch_private import replaced
+from hpcai_kit.measure.torch_private import wrap_all_reduces
 from hpcai_kit.training.gradient_check.compare import compare_gradients
 from hpcai_kit.workloads import Workload
 
@@ -140,11 +140,7 @@ def _watch_buckets(wrapper: Any, model: Any, batch: list[Tensor]) -> tuple[list[
         return noted
 
     model[0][0].weight.register_hook(lambda _: seen.append("last"))
-    with (
-        replaced(dist.ProcessGroup, "allreduce", partial(noting, "start")),
-        replaced(dist.Work, "wait", partial(noting, "wait")),
-        meter.step(),
-    ):
+    with wrap_all_reduces(partial(noting, "start"), partial(noting, "wait")), meter.step():
         _loss(wrapped, _mine(batch)).backward()
         wrapped.finish()
     early = seen[: seen.index("last")]
@@ -195,7 +191,7 @@ def judge_buckets(wrapper: Callable[[nn.Module, int], Any]) -> str:
 
 TASKS = {
     "average": Task("Average over uneven shares", judge_average),
-    "loader": Task("Mend the loader", judge_loader),
+    "loader": Task("Fix the loader", judge_loader),
     "accumulate": Task("Accumulate, and communicate once", judge_accumulate),
     "buckets": Task("DDP by hand, with buckets", judge_buckets),
 }

@@ -93,7 +93,7 @@ def judge_by_hand(layer: Any) -> str:
     return f"On {RANKS} ranks it has one process's output and gradients, and keeps no whole weight."
 
 
-MOST_BYTES, MOST_GATHERS = 12, 20  # a parameter; a step
+MAX_BYTES, MAX_GATHERS = 12, 20  # a parameter; a step
 
 
 def _try_target(prepare: Callable[..., Any]) -> str | tuple[Summary, Tensor]:
@@ -131,9 +131,9 @@ def judge_target(prepare: Callable[..., Any]) -> str:
         raise Mistake("The gradient is not one process's. Shard over both ranks, and change nothing else.")
     each, gathers = step.peak_bytes / step.parameters, step.collectives.get("all_gather", {}).get("calls", 0)
     seen = f"The peak is {each:.1f} bytes a parameter, and the all-gathers in a step number {gathers}."
-    if each > MOST_BYTES:
+    if each > MAX_BYTES:
         raise Mistake(f"{seen} Too much of the model is whole at once: use smaller units, and free them.")
-    if gathers > MOST_GATHERS:
+    if gathers > MAX_GATHERS:
         raise Mistake(f"{seen} It fits, but each message pays the latency: use larger units.")
     return f"{seen} The gradient is one process's."
 

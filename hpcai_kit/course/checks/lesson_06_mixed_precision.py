@@ -168,6 +168,6 @@ def judge_traffic(shard: Callable[..., Any]) -> str:
 TASKS = {
     "autocast": Task("A loss in bf16", judge_autocast),
     "scaling": Task("Loss scaling by hand", judge_scaling),
-    "clipping": Task("Mend a step that hardly learns", judge_clipping),
+    "clipping": Task("Fix a step that hardly learns", judge_clipping),
     "traffic": Task("Halve the gathers", judge_traffic),
 }

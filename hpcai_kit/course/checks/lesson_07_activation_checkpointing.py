@@ -103,7 +103,7 @@ def judge_accumulate(accumulate: Callable[..., Any]) -> str:
     return f"The whole batch's gradient, with at most {held} of its {SAMPLES} samples in memory."
 
 
-BLOCKS, MOST_SHARE, MOST_REPEATS = 16, 0.6, 8
+BLOCKS, MAX_SHARE, MAX_REPEATS = 16, 0.6, 8
 
 
 def _step(run_blocks: Callable[..., Any]) -> tuple[Tensor, int, int]:
@@ -131,10 +131,10 @@ def judge_target(run_blocks: Callable[..., Any]) -> str:
         f"The peak is {activations / plain:.1%} of the plain model's "
         f"activations, with {repeats} blocks run twice."
     )
-    if repeats > MOST_REPEATS:
+    if repeats > MAX_REPEATS:
         raise Mistake(f"{seen} That is too much recomputing: leave some blocks as they are.")
-    if activations > MOST_SHARE * plain:
-        advice = "It matters which ones." if repeats == MOST_REPEATS else "Checkpoint more of them."
+    if activations > MAX_SHARE * plain:
+        advice = "It matters which ones." if repeats == MAX_REPEATS else "Checkpoint more of them."
         raise Mistake(f"{seen} {advice}")
     return f"{seen} The gradient is unchanged."
 

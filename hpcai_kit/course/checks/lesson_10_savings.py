@@ -124,7 +124,7 @@ def judge_budget(recipes: Callable[[], Any]) -> str:
             "activation_checkpointing",
             "accumulation",
         ):
-            raise Mistake(f"For `{name}`, leave `{changed[0]}` alone: it is not a rung of the ladder.")
+            raise Mistake(f"For `{name}`, leave `{changed[0]}` alone: it is not a setting of the ladder.")
     return ", and ".join(_peak_within_budget(name, chosen[name]) for name in MODELS) + " (measured)."
 
 

@@ -153,6 +153,6 @@ def judge_share_out(share_out: Callable[[list[int], int], Any]) -> str:
 TASKS = {
     "slow_rank": Task("Who is everyone waiting for?", judge_slow_rank),
     "waiting_room": Task("The waiting room", judge_waiting_room),
-    "talkative": Task("Cure a talkative job", judge_talkative),
-    "share_out": Task("Cure uneven work", judge_share_out),
+    "talkative": Task("Fix a talkative job", judge_talkative),
+    "share_out": Task("Fix uneven work", judge_share_out),
 }

@@ -94,7 +94,7 @@ def judge_joules(joules_per_sequence: Callable[..., Any]) -> str:
 class PretendGpu:
     """A GPU on a clock of its own, so that nothing waits and nothing depends on this machine's speed."""
 
-    MOST_STEPS, LAUNCH_S = 200, 0.004
+    MAX_STEPS, LAUNCH_S = 200, 0.004
 
     def __init__(self, step_s: float, batch: int, cold: bool, hiccup: int | None) -> None:
         self.batch, self._step_s, self._cold, self._hiccup = batch, step_s, cold, hiccup
@@ -104,9 +104,9 @@ class PretendGpu:
     def step(self) -> None:
         """Queue a training step, and return at once."""
         self._steps += 1
-        if self._steps > self.MOST_STEPS:
+        if self._steps > self.MAX_STEPS:
             raise Mistake(
-                f"You took more than {self.MOST_STEPS} steps, which is all that your allocation has."
+                f"You took more than {self.MAX_STEPS} steps, which is all that your allocation has."
             )
         extra = 3.0 * (self._steps == self._hiccup)
         if self._cold and self._steps <= 10:

@@ -140,7 +140,7 @@ def judge_auc(auc_over_ranks: Callable[..., Any]) -> str:
     raise Mistake(f"The ranks find {shown}, not {right:.4f}. Is each sample counted once, with no padding?")
 
 
-TARGET, MOST_STEPS, MOST_MIB = 0.885, 60, 90
+TARGET, MAX_STEPS, MAX_MIB = 0.885, 60, 90
 
 
 def judge_entry(entry: Callable[..., Any]) -> str:
@@ -157,13 +157,13 @@ def judge_entry(entry: Callable[..., Any]) -> str:
         raise Mistake(f"{seen} Is the learning rate right for this batch, and is every parameter updated?")
     mib = result.steps * sum(calls["bytes"] for calls in result.summary.collectives.values()) / 2**20
     seen = f"The target took {result.steps} steps, and {mib:.0f} MiB in collectives."
-    if result.steps > MOST_STEPS:
+    if result.steps > MAX_STEPS:
         raise Mistake(
-            f"{seen} That is too many steps: {MOST_STEPS} at most. Let each learn from more samples."
+            f"{seen} That is too many steps: {MAX_STEPS} at most. Let each learn from more samples."
         )
-    if mib > MOST_MIB:
+    if mib > MAX_MIB:
         raise Mistake(
-            f"{seen} That is too much traffic: {MOST_MIB} MiB at most. Does every number need 32 bits?"
+            f"{seen} That is too much traffic: {MAX_MIB} MiB at most. Does every number need 32 bits?"
         )
     return f"{seen} Now try it against the clock."
 

@@ -13,7 +13,7 @@ _BLOCKS, _SAVED_PER_BLOCK = 24, 16  # a transformer block saves about 16 tensors
 
 
 def ladder_on_paper(parameters: float, activations: float, ranks: int) -> dict[str, dict[str, float]]:
-    """A rank's bytes by kind on each rung. `activations` is the global batch's bytes in fp32."""
+    """A rank's bytes by kind in each configuration. `activations` is the global batch's bytes in fp32."""
     copy = 4 * parameters
     state = {"parameters": copy, "gradients": copy, "optimizer": 2 * copy}
     one = state | {"activations": activations, "other": 0}
@@ -36,8 +36,8 @@ def predicted_ladder(million_parameters: int = 100, activations_GiB: int = 64, r
     )
 
 
-def planned_rungs(model: str, global_batch: int, node_gbps: float) -> list[Summary]:
-    """The rungs of `hk.ladder` on two nodes of four A100s, by the planner. It has no model of DP."""
+def planned_ladder(model: str, global_batch: int, node_gbps: float) -> list[Summary]:
+    """The configurations of `hk.ladder` on two nodes of four A100s, by the planner. It has no model of DP."""
     nodes = planner.cluster("a100_80gb", gpus=8, gpus_per_node=4, node_gbps=node_gbps)
     ddp = planner.Layout(
         dp=8, micro_batch=global_batch // 8, precision="fp32", overlap=True, bucket_view=True
@@ -74,4 +74,4 @@ def planned_rungs(model: str, global_batch: int, node_gbps: float) -> list[Summa
 
 
 def ladder_on_a100s(model: str = "gpt2-xl", global_batch: int = 8, node_gbps: int = 400) -> Figure:
-    return plot_savings(planned_rungs(model, global_batch, node_gbps))
+    return plot_savings(planned_ladder(model, global_batch, node_gbps))

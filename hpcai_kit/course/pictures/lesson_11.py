@@ -16,13 +16,13 @@ _LATENCY_S, _RANKS, _BUSY = 100e-6, 16, 0.8
 
 @look.styled()
 def cures(runs: Mapping[str, Run], predicted: Sequence[float | None]) -> Figure:
-    """The first run had the real link, the second the slow one, and the others a cure for it."""
+    """The first run had the real link, the second the slow one, and the others a fix for it."""
     speeds = [run.results[0]["samples/s"] for run in runs.values()]
     record = next(iter(runs.values())).record
     figure = look.new_plot(
         (8.5, 0.5 * len(runs) + 0.6),
         f"The slow link leaves {speeds[1] / speeds[0]:.0%} of the speed, "
-        f"and the best cure gains {look.times(max(speeds[2:]) / speeds[1])}",
+        f"and the best fix gains {look.times(max(speeds[2:]) / speeds[1])}",
         [],
         how=f"{origin(record.device_name)}: {record.info.ranks} ranks with {record.info.backend}. "
         "Hatched: a slow link, emulated by waiting in a hook.",
@@ -30,7 +30,7 @@ def cures(runs: Mapping[str, Run], predicted: Sequence[float | None]) -> Figure:
     axes = figure.subplots()
     for row, (speed, guess) in enumerate(zip(speeds, predicted, strict=True)):
         colour = (look.BLUE, look.RED, look.GREEN)[min(row, 2)]
-        axes.barh(row, speed, 0.62, color=colour, edgecolor="white", hatch=look.STAND_IN_HATCH if row else "")
+        axes.barh(row, speed, 0.62, color=colour, edgecolor="white", hatch=look.EMULATED_HATCH if row else "")
         end = max(speed, guess or 0), row
         axes.annotate(number(speed), end, (9, 0), textcoords="offset points", va="center", weight="bold")
     guesses = [np.nan if guess is None else guess for guess in predicted]
@@ -64,7 +64,9 @@ def keeping_up(
     once = compute_ms / 1000
     axes.semilogx(links, once / (once + _LATENCY_S + gigabits(4) / links), color=look.BLUE, label="plain DDP")
     if fp16 or micro_batches > 1:
-        axes.plot(links, compute / (compute + _LATENCY_S + sent / links), color=look.GREEN, label="cured")
+        axes.plot(
+            links, compute / (compute + _LATENCY_S + sent / links), color=look.GREEN, label="with the fixes"
+        )
     axes.axhline(_BUSY, color=look.MUTED, linestyle=":", linewidth=1)
     axes.plot(needed, _BUSY, "o", color=look.INK)
     axes.set(

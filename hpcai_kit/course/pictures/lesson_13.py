@@ -48,7 +48,7 @@ def gains(new: System, old: System, new_percent: int = 100, old_percent: int = 1
     drawn = axes.barh(
         list(bars), list(bars.values()), 0.6, color=[look.BLUE, look.GREEN, look.ORANGE, "white"]
     )
-    drawn[-1].set(hatch=look.STAND_IN_HATCH, edgecolor=look.ORANGE)
+    drawn[-1].set(hatch=look.EMULATED_HATCH, edgecolor=look.ORANGE)
     axes.bar_label(drawn, fmt="{:.2f}×", padding=4)
     axes.axvline(1, color=look.INK, lw=1, ls="--")
     axes.set(xlabel="3 L40S over 4 V100 (1 is no gain)", xlim=(0, 3.3), ylim=(3.5, -0.5))

@@ -12,19 +12,18 @@ import torch
 from hpcai_kit import workloads
 from hpcai_kit.base.checks import require_count
 from hpcai_kit.base.errors import UsageError
+from hpcai_kit.base.table import Table
 from hpcai_kit.dlrm.contest import leaderboard as views
-from hpcai_kit.dlrm.contest.rank import Heat, race_rank
+from hpcai_kit.dlrm.contest.rank import Trial, race_rank
 from hpcai_kit.dlrm.contest.results import Curve, Hardware, Rules, Score, read_results, write_result
 from hpcai_kit.dlrm.data import Rows
-from hpcai_kit.launcher import place
-from hpcai_kit.launcher.runs import Run, holding, launch
-from hpcai_kit.launcher.start import Options
+from hpcai_kit.launcher.runs import Run, allocated, launch_on
+from hpcai_kit.launcher.start import Options, placement_of
 from hpcai_kit.measure.summary import Summary
-from hpcai_kit.measure.table import Table
 from hpcai_kit.records import RunRecord
 from hpcai_kit.workloads import Workload
 
-FEWEST_SEEDS, MOST_SEEDS, MOST_EPOCHS = 3, 15, 50
+FEWEST_SEEDS, MAX_SEEDS, MAX_EPOCHS = 3, 15, 50
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,7 +74,7 @@ class Result:
 
 
 class Contest:
-    """The score is the time that an entry needs to bring a model to the `target` AUC: the median of `seeds`.
+    """A race to bring a model to a held-out AUC. The score is the median time over several seeds.
 
         def entry(task):  # on every rank
             model = DistributedDataParallel(task.model().to(task.device))
@@ -89,8 +88,15 @@ class Contest:
         contest.submit(contest.run(entry, ranks=2), name="my team")
         contest.leaderboard()
 
-    `folder` holds the class's results: by default HPCAI_CONTEST, else ./contest. A seed that has not met the
-    target after `epochs` has missed it.
+    Args:
+        folder: holds the class's results; by default HPCAI_CONTEST, else ./contest.
+        workload: "dlrm", or an `hk.Workload` whose `report` gives "auc".
+        target: the AUC to reach.
+        seeds: how many. A result with fewer than 3 cannot be submitted.
+        epochs: a seed that has not reached the target after this many has missed it.
+
+    Raises:
+        UsageError: if a setting is out of range.
     """
 
     def __init__(
@@ -104,10 +110,10 @@ class Contest:
     ) -> None:
         if not isinstance(target, float) or not 0.5 < target <= 1:
             raise UsageError(f"target is an AUC above 0.5 and up to 1.0, such as 0.8; got {target!r}.")
-        for name, count, most in (("seeds", seeds, MOST_SEEDS), ("epochs", epochs, MOST_EPOCHS)):
+        for name, count, limit in (("seeds", seeds, MAX_SEEDS), ("epochs", epochs, MAX_EPOCHS)):
             require_count(name, count)
-            if count > most:
-                raise UsageError(f"{name} can be {most} at most; got {count}.")
+            if count > limit:
+                raise UsageError(f"{name} can be {limit} at most; got {count}.")
         if not isinstance(folder, str | os.PathLike | None):
             raise UsageError("The first argument is the results' folder. Give a workload as workload=.")
         self.folder = Path(folder or os.environ.get("HPCAI_CONTEST") or "contest").expanduser().resolve()
@@ -127,7 +133,21 @@ class Contest:
         quiet: bool = False,
         **options: Unpack[Options],
     ) -> Result:
-        """Time `entry(task, *args)` once for each seed, on fresh ranks. The options are `hk.launch`'s."""
+        """Time `entry(task, *args)` once for each seed, on fresh ranks. On a cluster it queues once.
+
+        Args:
+            entry: the training function.
+            args: more arguments for it.
+            label: its name on the leaderboard.
+            quiet, options: as for `hk.launch`.
+
+        Returns:
+            A result. Its `.seconds` is the score.
+
+        Raises:
+            UsageError: if the request cannot work. Nothing is started.
+            RunFailed: if a run fails.
+        """
         _check_entry(entry, args)
         if options.get("backend", "auto") in (None, "fake") or options.get("requeue"):
             raise UsageError(
@@ -135,14 +155,11 @@ class Contest:
             )
         label = views.plain(str(label or options.get("name") or getattr(entry, "__name__", "entry")))
         options["name"] = label
-        asked: dict[str, Any] = {
-            k: v for k, v in options.items() if k in ("ranks", "nodes", "site", "device")
-        }
-        where, runs = place(**asked), []
-        with holding(**asked, time=options.get("time")):
+        runs = []
+        with allocated(placement_of(options), options.get("time")) as where:
             for seed in range(self.rules.seeds):
-                heat = Heat(self.workload, self.rules, label, seed)
-                runs.append(launch(race_rank, heat, entry, args, quiet=quiet, **options))
+                trial = Trial(self.workload, self.rules, label, seed)
+                runs.append(launch_on(where, race_rank, trial, entry, args, quiet=quiet, **options))
         started = [runs[0].record.last(rank, "started") or {} for rank in range(where.ranks)]
         hardware = Hardware(
             device_name=" + ".join(sorted({rank["device_name"] for rank in started})),

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 
+from hpcai_kit.base.table import Table
 from hpcai_kit.base.units import counted, format_seconds
 from hpcai_kit.dlrm.contest.results import Hardware, Rules, Score, Submission
 from hpcai_kit.measure.summary import source_of
-from hpcai_kit.measure.table import Table
 
-_LONGEST_TEXT, _MOST_NOTES = 60, 10
+_LONGEST_TEXT, _MAX_NOTES = 60, 10
 
 
-def plain(text: str, most: int = _LONGEST_TEXT) -> str:
+def plain(text: str, limit: int = _LONGEST_TEXT) -> str:
     """One short line, with nothing that a terminal would obey or that turns the writing round."""
-    text = " ".join("".join(c if c.isprintable() else " " for c in text[: 4 * most]).split())
-    return text if len(text) <= most else text[: most - 1] + "…"
+    text = " ".join("".join(c if c.isprintable() else " " for c in text[: 4 * limit]).split())
+    return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
 def heading(hardware: Hardware) -> str:
@@ -95,9 +95,9 @@ def leaderboard(rules: Rules, submissions: Sequence[Submission], skipped: Sequen
     for s in sorted(same, key=lambda s: (s.score.seconds or math.inf, s.score.created)):
         # By user too, so that nobody's result can hide another's by taking its name.
         groups.setdefault(s.score.hardware, {}).setdefault((plain(s.name).casefold(), s.user), s)
-    notes = [plain(note, 200) for note in skipped[:_MOST_NOTES]]
-    if len(skipped) > _MOST_NOTES:
-        notes.append(f"Skipped {len(skipped) - _MOST_NOTES:,} more.")
+    notes = [plain(note, 200) for note in skipped[:_MAX_NOTES]]
+    if len(skipped) > _MAX_NOTES:
+        notes.append(f"Skipped {len(skipped) - _MAX_NOTES:,} more.")
     if others := len(submissions) - len(same):
         notes.append(
             f"Not shown: {counted(others, 'result')} for other data, model, target, seeds or epochs."

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,13 +18,14 @@ from hpcai_kit.base.checks import require_count
 from hpcai_kit.base.errors import UsageError
 from hpcai_kit.dlrm.contest.results import Curve, Rules
 from hpcai_kit.measure.meter import Meter
-from hpcai_kit.training.batches import global_batches, load, split
+from hpcai_kit.training.batches import inference_batches, local_batches
+from hpcai_kit.training.evaluation import pooled_metrics
+from hpcai_kit.training.recipe import Recipe
 from hpcai_kit.workloads.definition import (
     Batch,
     Scores,
     Workload,
     evaluating,
-    join_scores,
     map_tensors,
     to_device,
 )
@@ -34,7 +35,7 @@ _EVALUATION_BATCH = 2048  # per rank
 
 
 @dataclass(frozen=True)
-class Heat:
+class Trial:
     workload: Workload
     rules: Rules
     label: str
@@ -48,10 +49,10 @@ class _Over(BaseException):
 class Task:
     """What an entry is given: `model()`, `data`, `batches()`, and `race()` to put around its loop."""
 
-    def __init__(self, heat: Heat) -> None:
+    def __init__(self, trial: Trial) -> None:
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
-        self.seed, self.device, self.data = heat.seed, launcher.device(), heat.workload.data
-        self._workload, self._judge = heat.workload, Judge(heat, self.device)
+        self.seed, self.device, self.data = trial.seed, launcher.device(), trial.workload.data
+        self._workload, self._harness = trial.workload, Harness(trial, self.device)
         self._built = False
         self._loops: list[Generator[Batch, None, None]] = []
 
@@ -62,36 +63,36 @@ class Task:
         return self._workload.model().train()
 
     def batches(self, batch_size: int, *, workers: int = 0) -> Iterator[Batch]:
-        """This rank's share of each global batch, on its device. Shuffled by the seed, and endless."""
+        """This rank's local batches, on its device. Shuffled by the seed, and endless."""
         require_count("batch_size", batch_size, least=self.ranks)
-        order = global_batches(len(self.data), batch_size, self.seed)
-        shares = (split(batch, self.ranks)[self.rank] for batch in order)
-        return load(self._workload, shares, self.device, workers, self.seed + 1 + self.rank)
+        workload = replace(self._workload, batch_size=batch_size)
+        steps = local_batches(workload, Recipe(workers=workers), self.device, self.seed)
+        return (next(loader) for loader, _ in steps)
 
     def race(
         self, model: nn.Module, optimizer: Optimizer | Sequence[Optimizer], batches: Iterable[Batch]
     ) -> Iterator[Batch]:
         """Yield `batches` until `model` meets the target. Each pass of the loop is metered as one step."""
-        if self._judge.finished:
+        if self._harness.finished:
             raise _Over
         if not self._built:
             raise UsageError("An entry must train the contest's model: begin with model = task.model().")
         if not isinstance(batches, Iterable):
             raise UsageError("task.race(model, optimizer, batches) takes batches such as task.batches(1024).")
-        self._judge.follow(model, optimizer)
-        self._loops = [self._judge.steps(batches)]
+        self._harness.follow(model, optimizer)
+        self._loops = [self._harness.steps(batches)]
         return self._loops[0]
 
     def log_loss(self, loss: float | Tensor) -> None:
         """Record this rank's loss in the run's summary. Call it inside the loop."""
-        if self._judge.meter is None:
+        if self._harness.meter is None:
             raise UsageError("Call task.log_loss(loss) inside `for batch in task.race(...):`.")
-        self._judge.meter.log_loss(loss)
+        self._harness.meter.log_loss(loss)
 
 
-class Judge:
-    def __init__(self, heat: Heat, device: torch.device) -> None:
-        self.heat, self.device = heat, device
+class Harness:
+    def __init__(self, trial: Trial, device: torch.device) -> None:
+        self.trial, self.device = trial, device
         self.curve: Curve = []
         self.finished = False
         self.meter: Meter | None = None
@@ -104,8 +105,8 @@ class Judge:
     def follow(self, model: nn.Module, optimizer: Optimizer | Sequence[Optimizer]) -> None:
         if (model, optimizer) != self._followed:
             # Watching a step's memory is slow, and would be on the clock.
-            self.meter = Meter(model, optimizer, label=self.heat.label, memory_step=None)
-            self.meter.describe(workload=self.heat.workload.name)
+            self.meter = Meter(model, optimizer, label=self.trial.label, memory_step=None)
+            self.meter.describe(workload=self.trial.workload.name)
             self._followed = model, optimizer
 
     def steps(self, batches: Iterable[Batch]) -> Generator[Batch, None, None]:
@@ -139,14 +140,14 @@ class Judge:
         self._seconds, seen = max(at for at, _ in everyone), sum(samples for _, samples in everyone)
 
         # Counting samples at every step would cost a collective. So steps are counted, at the last pace.
-        epoch, (steps_then, seen_then) = len(self.heat.workload.data), self._judged
+        epoch, (steps_then, seen_then) = len(self.trial.workload.data), self._judged
         pace = (seen - seen_then) / (self._steps - steps_then)
         interval = epoch / EVALUATIONS_PER_EPOCH
         if last or self._due or seen >= interval:  # the first pause only learns the pace
             auc = self._evaluate()
             self.curve += [] if math.isnan(auc) else [(self._seconds, auc)]
-            spent = seen >= self.heat.rules.epochs * epoch
-            self.finished = math.isnan(auc) or auc >= self.heat.rules.target or spent
+            spent = seen >= self.trial.rules.epochs * epoch
+            self.finished = math.isnan(auc) or auc >= self.trial.rules.target or spent
         mark = (seen // interval + 1) * interval
         self._due, self._judged = self._steps + math.ceil((mark - seen) / pace), (self._steps, seen)
         self.start_clock()
@@ -158,31 +159,29 @@ class Judge:
 
         A forward pass may be a collective, so all ranks get equally many batches of one size, padded.
         """
-        workload, ranks = self.heat.workload, dist.get_world_size()
-        count = len(workload.held_out)
-        size = min(_EVALUATION_BATCH, -(-count // ranks))
-        batches = []
-        for round_start in range(0, count, size * ranks):
-            start = round_start + size * dist.get_rank()
-            batch = workload.fetch(workload.held_out, [i % count for i in range(start, start + size)])
-            batches.append((batch, size, max(0, min(size, count - start))))
-        return batches
+        workload, ranks = self.trial.workload, dist.get_world_size()
+        mine, first = (
+            inference_batches(len(workload.held_out), rank, ranks, _EVALUATION_BATCH)
+            for rank in (dist.get_rank(), 0)
+        )
+        size = len(first[0])  # the largest
+        return [(workload.fetch(workload.held_out, (b + [0] * size)[:size]), size, len(b)) for b in mine]
 
     @torch.no_grad()
     def _evaluate(self) -> float:
         assert self._followed is not None and self.meter is not None
-        workload, model = self.heat.workload, self._followed[0]
+        workload, model = self.trial.workload, self._followed[0]
         mine: list[Scores] = []
         with evaluating(model):
             for batch, size, real in self._held_out:
                 scores = workload.scores(model, to_device(batch, self.device), size)
                 mine.append({name: values[:real] for name, values in scores.items()})
-        metrics = workload.report(join_scores(_gather(join_scores(mine))))
+        metrics = pooled_metrics(workload, mine)
         if "auc" not in metrics:
             raise UsageError(f'A contest needs a workload that reports "auc"; this one has {list(metrics)}.')
         if dist.get_rank() == 0:
-            self.meter.describe(metrics={name: float(value) for name, value in metrics.items()})
-        return float(metrics["auc"])
+            self.meter.describe(metrics=metrics)
+        return metrics["auc"]
 
     def finish(self) -> Curve:
         if self.meter is None or not self._steps:
@@ -210,14 +209,14 @@ def _length(batch: Batch) -> int:
     return len(tensors[0])
 
 
-def race_rank(heat: Heat, entry: Callable[..., Any], args: tuple[Any, ...]) -> Curve:
+def race_rank(trial: Trial, entry: Callable[..., Any], args: tuple[Any, ...]) -> Curve:
     """Gives the seconds and the AUC of each evaluation, which are the same on every rank."""
-    task = Task(heat)
-    task._judge.start_clock()
+    task = Task(trial)
+    task._harness.start_clock()
     try:
         with suppress(_Over):
             entry(task, *args)
     finally:
         for loop in task._loops:  # one that was left in the middle still has a step open
             loop.close()
-    return task._judge.finish()
+    return task._harness.finish()

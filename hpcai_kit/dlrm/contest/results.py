@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 
 from hpcai_kit.base.errors import UsageError
+from hpcai_kit.base.files import require_format, writing
 
 FORMAT = 1
-MOST_BYTES, MOST_FILES = 2**20, 10_000
+MAX_BYTES, MAX_FILES = 2**20, 10_000
 _T = TypeVar("_T")
 
 Curve = list[tuple[float, float]]  # one seed's (seconds on the clock, AUC) at each evaluation
@@ -79,17 +80,11 @@ def write_result(folder: Path, name: str, score: Score) -> Path:
     """A new file, whole or not at all, that everyone who may enter the folder can read."""
     slug = re.sub(r"[^a-z0-9]+", "-", name.lower())[:30].strip("-") or "result"
     path = folder / f"{slug}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}.json"
-    draft = path.with_name(f".{path.name}")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        file = draft.open("x")
-        try:
-            with file:
-                json.dump({"format": FORMAT, "name": name, **asdict(score)}, file, allow_nan=False)
-                os.fchmod(file.fileno(), 0o644)  # whatever the umask: on clusters it is often 077
-            draft.rename(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with writing(path) as draft, draft.open("x") as file:
+            json.dump({"format": FORMAT, "name": name, **asdict(score)}, file, allow_nan=False)
+            os.fchmod(file.fileno(), 0o644)  # whatever the umask: on clusters it is often 077
     except OSError as error:
         raise UsageError(
             f"Cannot add a result to {folder} ({error.strerror}). The whole class must be able to write "
@@ -106,8 +101,8 @@ def read_results(folder: Path) -> tuple[list[Submission], list[str]]:
         return [], [f"There is no folder {folder} yet."]
     except OSError as error:
         raise UsageError(f"Cannot read the results in {folder} ({error.strerror}).") from None
-    if len(names) > MOST_FILES:
-        raise UsageError(f"{folder} holds over {MOST_FILES:,} results. Move the old ones elsewhere.")
+    if len(names) > MAX_FILES:
+        raise UsageError(f"{folder} holds over {MAX_FILES:,} results. Move the old ones elsewhere.")
     found, notes = [], []
     for name in names:
         try:
@@ -117,18 +112,17 @@ def read_results(folder: Path) -> tuple[list[Submission], list[str]]:
         except (json.JSONDecodeError, UnicodeError, RecursionError):
             notes.append(f"Skipped {name}: it is not whole JSON.")
         except (ValueError, OverflowError) as error:
-            notes.append(f"Skipped {name}: {error}.")
+            notes.append(f"Skipped {name}: {str(error).rstrip('.')}.")
     return found, notes
 
 
 def _read(path: Path) -> Submission:
     about = path.lstat()
     _require(stat.S_ISREG(about.st_mode), "it is not a plain file")  # a pipe would block for ever
-    _require(about.st_size <= MOST_BYTES, "it is too large for a result")
+    _require(about.st_size <= MAX_BYTES, "it is too large for a result")
     with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-        stored = json.loads(file.read(MOST_BYTES))
-    version = _field(stored, "format", int)
-    _require(version <= FORMAT, f"it has format {version}; upgrade hpcai-kit to read it")
+        stored = json.loads(file.read(MAX_BYTES))
+    require_format(_field(stored, "format", int), FORMAT, "it")
     rules, curves = _build(Rules, stored.get("rules")), _field(stored, "curves", list)
     _require(len(curves) == rules.seeds, "it does not hold a curve for each seed")
     score = Score(

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from hpcai_kit.base.errors import UsageError
 from hpcai_kit.dlrm.data.rows import ABOUT_FILE, ROWS_FILE, About, row_type
 
-MOST_VALUES = 2**18  # rows of one embedding table; later values share them
-MOST_HELD_OUT = 250_000  # enough to know an AUC to three digits
+MAX_VALUES = 2**18  # rows of one embedding table; later values share them
+MAX_HELD_OUT = 250_000  # enough to know an AUC to three digits
 FEWEST_ROWS = 10
 
 
@@ -51,10 +51,10 @@ class Vocabulary:
         places = np.searchsorted(self.keys, distinct)
         known = places < len(self.keys)
         known[known] = self.keys[places[known]] == distinct[known]
-        rows: NDArray[np.int32] = (distinct % np.uint64(MOST_VALUES)).astype(np.int32)
+        rows: NDArray[np.int32] = (distinct % np.uint64(MAX_VALUES)).astype(np.int32)
         rows[known] = self.rows[places[known]]
 
-        room = MOST_VALUES - len(self.keys)
+        room = MAX_VALUES - len(self.keys)
         self.overflowed |= int((~known).sum()) > room
         new = np.flatnonzero(~known)
         if len(new := new[np.argsort(first_seen[new])][:room]):
@@ -102,7 +102,7 @@ def convert(source: Source, folder: Path, progress: Callable[[int, float], None]
     if positives in (0, count):
         raise UsageError(f"In {source.name} every label is {'yes' if positives else 'no'}: nothing to learn.")
 
-    held_out = min(count // 5, MOST_HELD_OUT)
+    held_out = min(count // 5, MAX_HELD_OUT)
     count_yes = partial(_count_yes, folder / ROWS_FILE, rows.dtype)
     every, notes = _split(source.name, count, held_out, positives, count_yes)
     means, deviations = _training_statistics(folder / ROWS_FILE, rows.dtype, count, held_out, every)
@@ -112,7 +112,7 @@ def convert(source: Source, folder: Path, progress: Callable[[int, float], None]
     if unlabelled:
         notes.append(f"Rows left out because their label is empty: {unlabelled:,}.")
     if full := [name for name, vocabulary in vocabularies.items() if vocabulary.overflowed]:
-        notes.append(f"Over {MOST_VALUES:,} values, so some share a row: {', '.join(full)}.")
+        notes.append(f"Over {MAX_VALUES:,} values, so some share a row: {', '.join(full)}.")
     digest.update(json.dumps([list(spreads), list(vocabularies)]).encode())
     about = About(
         name=source.name,

@@ -3,7 +3,6 @@
 import bz2
 import csv
 import gzip
-import io
 import lzma
 import os
 import re
@@ -19,15 +18,14 @@ from typing import IO, Any
 import numpy as np
 
 from hpcai_kit.base.errors import UsageError
-from hpcai_kit.base.text_files import UTF8, encoding_of
+from hpcai_kit.base.text_files import find_header, open_text
 from hpcai_kit.dlrm.data.columns import Choices, Layout, bad_rows, composed, criteo_names, label_column
 from hpcai_kit.dlrm.data.convert import Chunk, Source
 
-MOST_COLUMNS = 500  # DLRM takes the dot product of every pair of categories
+MAX_COLUMNS = 500  # DLRM takes the dot product of every pair of categories
 LONGEST_LINE = 2**17  # characters
 _CHUNK_FIELDS, _CHUNK_CHARACTERS = 400_000, 2**23  # a chunk ends at whichever comes first
 _TOP_LINES = 50  # in which the header is looked for
-_SEPARATORS = ",\t;|"
 _COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, rb"BZh\d1AY": bz2.open, b"\xfd7zXZ": lzma.open}
 
 
@@ -68,11 +66,11 @@ def _text(path: Path) -> Iterator[tuple[IO[str], IO[bytes]]]:
             if raw.peek().startswith(b"PK\3\4"):
                 data = stack.enter_context(_only_member(path, stack.enter_context(zipfile.ZipFile(raw))))
             start = data.peek(4096)[:4096]
-            encoding = encoding_of(start)
-            if encoding == UTF8 and (b"\0" in start or start.startswith(b"PAR1")):
-                raise UsageError(f"{path} is not text. Unpack it if it is an archive, or save it as CSV.")
             # A category need only differ from the others, so bytes that are not UTF-8 do no harm.
-            yield io.TextIOWrapper(data, encoding, "backslashreplace"), raw
+            text = open_text(data, "backslashreplace")
+            if text.encoding == "utf-8" and (b"\0" in start or start.startswith(b"PAR1")):
+                raise UsageError(f"{path} is not text. Unpack it if it is an archive, or save it as CSV.")
+            yield text, raw
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise UsageError(f"{path} cannot be read: {error}") from None
 
@@ -103,22 +101,22 @@ class Lines:
 
 def _header(path: Path, top: list[str], choices: Choices) -> tuple[str, int, list[str]]:
     """The separator, how many lines come before the first row, and the columns' names."""
-    widest: list[str] = []
-    candidates: list[tuple[str, int, list[str]]] = []
-    for number, line in enumerate(top):
-        splits = {s: next(csv.reader([line], delimiter=s, skipinitialspace=True), []) for s in _SEPARATORS}
-        for separator in sorted(splits, key=lambda s: -len(splits[s])):
-            fields = [field.strip() for field in splits[separator]]
-            if len(fields) > MOST_COLUMNS:
-                raise UsageError(f"{path} has {len(fields):,} columns; the most is {MOST_COLUMNS}.")
-            if not candidates and (names := criteo_names(path, fields)):
-                return separator, number, names
-            if sum(map(bool, fields)) > 1 and label_column(fields, choices.label) is not None:
-                candidates.append((separator, number + 1, fields))
-                break
-            widest = max(widest, [field for field in fields if field], key=len)
-    if candidates:  # a title may hold the label's name too, but has fewer fields
-        return max(candidates, key=lambda found: sum(map(bool, found[2])))
+
+    def score(
+        fields: list[str],
+    ) -> tuple[bool, int]:  # a title may hold the label's name too, but is narrower
+        if len(fields) > MAX_COLUMNS:
+            raise UsageError(f"{path} has {len(fields):,} columns; the most is {MAX_COLUMNS}.")
+        width = sum(map(bool, fields))
+        return width > 1 and label_column(fields, choices.label) is not None, width
+
+    number, separator, widest = find_header(top, score)
+    if score(widest)[0]:
+        return separator, number + 1, widest
+    number, separator, fields = find_header(top, lambda fields: bool(criteo_names(path, fields)))
+    if names := criteo_names(path, fields):
+        return separator, number, names
+    widest = [field for field in widest if field]
     if len(widest) < 2:
         raise UsageError(f"{path} has no columns separated by commas, tabs, semicolons or bars.")
     problem = f"has no column {choices.label!r}" if choices.label else "is not in Criteo's format"
@@ -133,7 +131,7 @@ def _rows(
 ) -> Iterator[tuple[list[str], list[int]]]:
     """Chunks: the fields of many rows of the right width, and the line on which each row begins."""
     reader = csv.reader(body, delimiter=separator, skipinitialspace=True)
-    width, most = len(names), max(1, _CHUNK_FIELDS // len(names))
+    width, maximum = len(names), max(1, _CHUNK_FIELDS // len(names))
     named = max(column for column, name in enumerate(names, 1) if name)  # a header may end in separators
     fields: list[str] = []  # flat: a list for each row would keep the garbage collector busy
     numbers: list[int] = []
@@ -150,7 +148,7 @@ def _rows(
                 fields += row
                 numbers.append(line)
             line = skipped + reader.line_num + 1
-            if numbers and (len(numbers) == most or lines.characters > limit):
+            if numbers and (len(numbers) == maximum or lines.characters > limit):
                 yield fields, numbers
                 fields, numbers, limit = [], [], lines.characters + _CHUNK_CHARACTERS
     except csv.Error as error:

@@ -13,7 +13,7 @@ from hpcai_kit.dlrm.data.convert import Chunk, Source
 
 NUMBERS = 13
 VALUES = np.geomspace(4, 10_000_000, 26).astype(np.int64)  # how many each category can take
-DEFAULT_ROWS, FEWEST_ROWS, MOST_ROWS = 300_000, 100, 10**10
+DEFAULT_ROWS, FEWEST_ROWS, MAX_ROWS = 300_000, 100, 10**10
 _CHUNK_ROWS = 50_000
 
 
@@ -26,8 +26,8 @@ def rows_asked_for(data: Path) -> int | None:
         return DEFAULT_ROWS
     count = re.sub(r"[_, ]", "", count)
     rows = float(count) if re.fullmatch(r"\d+(\.\d+)?(e\d+)?", count, re.IGNORECASE) else 0.0
-    if not (FEWEST_ROWS <= rows <= MOST_ROWS and rows.is_integer()):
-        raise UsageError(f"{data}: give from {FEWEST_ROWS} to {MOST_ROWS:,} rows, as in generated:3000000.")
+    if not (FEWEST_ROWS <= rows <= MAX_ROWS and rows.is_integer()):
+        raise UsageError(f"{data}: give from {FEWEST_ROWS} to {MAX_ROWS:,} rows, as in generated:3000000.")
     return int(rows)
 
 

@@ -6,7 +6,7 @@ import shlex
 import shutil
 import threading
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +15,7 @@ import submitit
 
 from hpcai_kit.base.errors import KitError, UsageError
 from hpcai_kit.launcher.batch.queue import Entry, Queue, try_command
-from hpcai_kit.launcher.node.job_server import serve_job
+from hpcai_kit.launcher.node.job_server import InJob, serve_job
 from hpcai_kit.launcher.node.mpi_commands import OF_A_TASK
 from hpcai_kit.launcher.sites import Site
 from hpcai_kit.records import Outcome, RunInfo, RunRecord
@@ -57,7 +57,7 @@ def job_id(record: RunRecord) -> str | None:
     return str(submitted["job"]) if submitted else None
 
 
-class BatchScheduler(ABC):
+class BatchScheduler(InJob):
     name: str
     submit_command: str
     cancel_command: str
@@ -76,23 +76,6 @@ class BatchScheduler(ABC):
     @abstractmethod
     def partitions(self) -> list[str] | None:
         """The names of the partitions or queues, or None if the scheduler does not answer."""
-
-    # The node server asks these from inside a job:
-
-    @abstractmethod
-    def attempt(self) -> str:
-        """A mark that is the same on each node, and new each time that the job starts."""
-
-    @abstractmethod
-    def seconds_left(self) -> int | None: ...
-
-    @abstractmethod
-    def requeue(self, record: RunRecord) -> bool:
-        """Give the nodes back and queue again. False if the scheduler will not have it."""
-
-    @abstractmethod
-    def mpi_command(self, info: RunInfo) -> list[str]:
-        """Starts a program once for each rank, as one MPI world."""
 
     def stays_behind(self, variable: str) -> bool:
         return bool(_OF_THIS_JOB.match(variable) or OF_A_TASK.match(variable))
@@ -123,7 +106,7 @@ class BatchScheduler(ABC):
         record.note("submitted", job=job.job_id)
         self.queue.expect_change(job.job_id)
 
-    def check(self, record: RunRecord) -> str | None:
+    def check(self, record: RunRecord, waiting: bool) -> str | None:
         job, allocated = job_id(record), record.last(None, "allocated")
         entry = self.queue.look_up(job) if job else None
         if entry is None:
@@ -133,6 +116,8 @@ class BatchScheduler(ABC):
         if entry.phase == "suspended" or (entry.phase == "waiting" and not has_started):
             return entry.words
         if entry.phase == "hopeless" and not has_started:
+            if not waiting:
+                return f"it can never start: {entry.words}"
             report = f"{self.name} job {job} could never start, and was cancelled: {entry.words}."
             record.end(Outcome("failed", "never_starts", report=report))
             self.cancel(record)

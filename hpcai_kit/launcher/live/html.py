@@ -2,13 +2,13 @@
 
 from html import escape
 
+from hpcai_kit.base.table import NO_MATHS, html_rows
 from hpcai_kit.launcher.live.status import Status, Table
 
 _COLOURS = {"finished": "#007a5a", "failed": "#b34700", "running": "#0072b2"}
 _QUIET = "color:var(--jp-ui-font-color2,#666)"
-_CELL = "padding:1px 14px 1px 0;text-align:left;border:0;background:none"
+_CELL = "padding:1px 14px 1px 0;border:0"
 _BOX = "margin:4px 0;padding:4px 8px;white-space:pre-wrap;line-height:1.35;font-size:12px;overflow:auto"
-_NO_MATHS = 'class="mathjax_ignore tex2jax_ignore"'  # Jupyter would typeset whatever lies between two $
 
 
 def _text(value: str) -> str:
@@ -16,15 +16,7 @@ def _text(value: str) -> str:
 
 
 def table_html(table: Table) -> str:
-    head = "".join(f'<th style="{_CELL};{_QUIET}">{_text(name)}</th>' for name in table[0])
-    body = "".join(
-        '<tr style="background:none">'
-        + "".join(f'<td style="{_CELL}">{_text(cell)}</td>' for cell in row)
-        + "</tr>"
-        for row in table[1:]
-    )
-    style = "margin:2px 0;font-size:12px;line-height:1.6"
-    return f'<table {_NO_MATHS} style="{style}"><tr style="background:none">{head}</tr>{body}</table>'
+    return html_rows(table, None, "margin:2px 0;font-size:12px;line-height:1.6", _CELL, _text)
 
 
 def log_html(lines: list[str]) -> str:
@@ -32,7 +24,7 @@ def log_html(lines: list[str]) -> str:
     style = "max-height:14em;overflow:auto;display:flex;flex-direction:column-reverse"
     text = _text("\n".join(lines))
     return (
-        f'<div {_NO_MATHS} style="{style}"><pre style="{_BOX};flex:none">{text}</pre></div>' if lines else ""
+        f'<div {NO_MATHS} style="{style}"><pre style="{_BOX};flex:none">{text}</pre></div>' if lines else ""
     )
 
 
@@ -52,4 +44,4 @@ def status_html(status: Status, *, headline: bool = True, details: bool = True) 
             edge = "#e69f00" if status.state == "running" else colour
             parts.append(f'<pre style="{_BOX};border-left:3px solid {edge}">{_text(status.detail)}</pre>')
     style = "font-size:13px;line-height:1.7;color:var(--jp-content-font-color1,inherit)"
-    return f'<div {_NO_MATHS} style="{style}">{"".join(parts)}</div>'
+    return f'<div {NO_MATHS} style="{style}">{"".join(parts)}</div>'

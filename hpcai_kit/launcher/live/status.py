@@ -4,12 +4,12 @@ import statistics
 from collections import deque
 from dataclasses import dataclass, field
 
-from hpcai_kit.base.units import counted, spell_time
+from hpcai_kit.base.units import counted, format_duration
 from hpcai_kit.launcher import Job
 from hpcai_kit.records import Event, RunInfo
 
 Table = list[list[str]]  # the first row names the columns
-_MOST_ROWS = 16
+_MAX_ROWS = 16
 
 
 def shape(info: RunInfo) -> str:
@@ -20,7 +20,7 @@ def shape(info: RunInfo) -> str:
     return ", ".join(part for part in parts if part)
 
 
-def most_it_can_cost(info: RunInfo) -> str:
+def maximum_cost(info: RunInfo) -> str:
     if info.scheduler in ("local", "held"):
         return ""
     if not info.time_limit:
@@ -29,7 +29,7 @@ def most_it_can_cost(info: RunInfo) -> str:
     hours = count * info.time_limit * (1 + info.requeue) / 3600
     amount = f"{hours:,.0f}" if hours >= 10 else f"{hours:.2g}"
     unit = f"{noun}-hour" + ("" if amount == "1" else "s")
-    each = f"{counted(count, noun)} for {spell_time(info.time_limit)}"
+    each = f"{counted(count, noun)} for {format_duration(info.time_limit)}"
     return f"At most {amount} {unit}: {each}{f', up to {1 + info.requeue} times' if info.requeue else ''}."
 
 
@@ -46,7 +46,7 @@ class Status:
     headline: str
     notes: list[str]
     detail: str  # why it waits, where it stalls, or how it failed
-    done: float | None  # the share of its steps
+    done: float | None  # the fraction of its steps
     ranks: Table
 
 
@@ -55,7 +55,7 @@ class StatusReader:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._ranks = [_Rank() for _ in range(min(job.record.info.ranks, _MOST_ROWS))]
+        self._ranks = [_Rank() for _ in range(min(job.record.info.ranks, _MAX_ROWS))]
 
     def _row(self, number: int, rank: _Rank) -> dict[str, str]:
         for event in self._job.record.events(number, start=rank.events_read):
@@ -89,19 +89,19 @@ class StatusReader:
             table.append([f"and {info.ranks - len(rows)} more", *[""] * (len(columns) - 1)])
         step, phase = (self._ranks[0].newest.get(kind, {}) for kind in ("step", "phase"))
         done = step["step"] / step["steps"] if step.get("steps") else None
-        headline = f"{info.name}: {shape(info)} · {spell_time(job.seconds)}"
+        headline = f"{info.name}: {shape(info)} · {format_duration(job.seconds)}"
         notes = list(info.notes)
         if outcome := job.record.outcome:
             state, detail = outcome.state, outcome.report
         else:
             headline += f" · {phase['text']}" if phase.get("text") else ""
-            notes += filter(None, [most_it_can_cost(info)])
+            notes += filter(None, [maximum_cost(info)])
         return Status(state, headline, notes, detail, done, table if len(columns) > 1 else [])
 
 
 def runs_table(jobs: list[Job]) -> Table:
     rows = [
-        [job.id, job.record.info.name, job.state, shape(job.record.info), spell_time(job.seconds)]
+        [job.id, job.record.info.name, job.state, shape(job.record.info), format_duration(job.seconds)]
         for job in jobs
     ]
     return [["id", "name", "state", "ranks", "time"], *rows]

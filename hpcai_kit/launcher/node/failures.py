@@ -6,7 +6,7 @@ import signal
 import time
 
 from hpcai_kit.base.files import read_json
-from hpcai_kit.base.units import spell_ranks
+from hpcai_kit.base.units import format_ranks
 from hpcai_kit.launcher.node import tracebacks
 from hpcai_kit.launcher.output import last_lines
 from hpcai_kit.records import Event, Outcome, RunRecord
@@ -90,7 +90,9 @@ def _explain_error(record: RunRecord, rank: int, ending: Event) -> Outcome:
         "exit": f"Rank {rank} called exit before its function returned.",
     }[ending["cause"]]
     advice = f"\n\n{_OUT_OF_MEMORY}" if ending["cause"] == "out_of_memory" else _hints(ending["error"])
-    return Outcome("failed", ending["cause"], rank, f"{headline}\n\n{ending['traceback']}".strip() + advice)
+    report = f"{headline}\n\n{ending['traceback']}".strip() + advice
+    brief = headline + ("" if ending["cause"] == "exception" else f"\n{ending['error']}") + advice
+    return Outcome("failed", ending["cause"], rank, report, error_type=ending["type"], brief=brief)
 
 
 class Endings:
@@ -131,8 +133,8 @@ class Endings:
         where = self._ended[echoing[0]]["traceback"]
         if returned := [rank for rank, ending in self._ended.items() if ending["how"] == "returned"]:
             report = (
-                f"{spell_ranks(returned).capitalize()} left the process group and returned while "
-                f"{spell_ranks(echoing)} still needed it. Every rank must call the same collectives."
+                f"{format_ranks(returned).capitalize()} left the process group and returned while "
+                f"{format_ranks(echoing)} still needed it. Every rank must call the same collectives."
             )
             return Outcome("failed", "deadlock", returned[0], f"{report}\n\n{where}")
         silent = [rank for rank in range(self._record.info.ranks) if rank not in self._ended]
@@ -141,7 +143,7 @@ class Endings:
             return _explain_error(self._record, echoing[0], self._ended[echoing[0]])
         where_from = ", ".join(sorted(hosts)) or "another node"
         report = (
-            f"The connection to {spell_ranks(silent)} on {where_from} was lost, "
+            f"The connection to {format_ranks(silent)} on {where_from} was lost, "
             "and no word came from there. A node or its network has probably gone down."
         )
         return Outcome("failed", "node_lost", silent[0], report)

@@ -5,12 +5,7 @@ import os
 import signal
 import threading
 import time
-import weakref
-from collections import Counter
 from contextlib import suppress
-from typing import Any
-
-import torch.distributed as dist
 
 from hpcai_kit.base.files import write_json
 from hpcai_kit.launcher.node import tracebacks
@@ -20,69 +15,22 @@ from hpcai_kit.measure.torch_private.flight_recorder import (
     has_short_timeout,
     recent_collectives,
 )
+from hpcai_kit.measure.torch_private.messages import Messages
 from hpcai_kit.records import Event, RunRecord, emit
 
 _BEAT = 0.4
 
 
-class _Messages:
-    """Counts sends and receives, which torch's flight recorder leaves out, and knows what `wait` waits on."""
-
-    def __init__(self) -> None:
-        self.posted: Counter[str] = Counter()
-        self.finished = 0
-        self.any_source = self.uses_timeouts = False
-        self.waiting: dict[int, Event | None] = {}  # by thread; None for a collective
-        self._message_of: weakref.WeakKeyDictionary[Any, Event] = weakref.WeakKeyDictionary()
-        for op in ("send", "recv", "recv_anysource"):
-            setattr(dist.ProcessGroup, op, self._counted(op, getattr(dist.ProcessGroup, op)))
-        setattr(dist.Work, "wait", self._watched(dist.Work.wait))  # noqa: B010 (mypy forbids the plain form)
-
-    def _counted(self, op: str, post: Any) -> Any:
-        def counted(group: dist.ProcessGroup, *args: Any, **keywords: Any) -> Any:
-            work = post(group, *args, **keywords)
-            if op == "recv_anysource" or len(args) != 3:
-                self.any_source = True
-            elif work is not None:
-                with suppress(ValueError, RuntimeError):  # a group that torch.distributed does not know
-                    peer, channel = dist.get_global_rank(group, args[1]), f"{group.group_name} {args[2]}"
-                    self.posted[key := f"{op} {peer} {channel}"] += 1
-                    self._message_of[work] = {
-                        "op": op,
-                        "peer": peer,
-                        "channel": channel,
-                        "number": self.posted[key],
-                    }
-            return work
-
-        return counted
-
-    def _watched(self, wait: Any) -> Any:
-        def watched(work: dist.Work, *args: Any, **keywords: Any) -> Any:
-            if args or keywords:  # with a timeout it cannot wait for ever
-                self.uses_timeouts = True
-                return wait(work, *args, **keywords)
-            thread = threading.get_ident()
-            self.waiting[thread] = self._message_of.get(work)
-            try:
-                return wait(work)
-            finally:
-                del self.waiting[thread]
-                self.finished += 1
-
-        return watched
-
-
-class Pulse:
+class Heartbeat:
     def __init__(self, record: RunRecord, rank: int) -> None:
         self.returned = False
         self._record, self._rank, self._server = record, rank, os.getppid()
         self._main = threading.get_ident()
-        self._messages, self._met = _Messages(), False
+        self._messages, self._met = Messages(), False
         self._counts: tuple[int, int] | None = None
         self._groups = self._output = 0
         self._collectives: tuple[list[Event], dict[str, int]] | None = None
-        threading.Thread(target=self._beat, name="hpcai-pulse", daemon=True).start()
+        threading.Thread(target=self._beat, name="hpcai-heartbeat", daemon=True).start()
 
     def _beat(self) -> None:
         for beat in itertools.count():
@@ -91,7 +39,9 @@ class Pulse:
                 os.killpg(0, signal.SIGKILL)
             # The main thread may be changing what we read, or the disk may be full: the next beat will do.
             with suppress(OSError, RuntimeError, KeyError):
-                write_json(self._record.rank_file(self._rank, "pulse.json"), {"beat": beat, **self._take()})
+                write_json(
+                    self._record.rank_file(self._rank, "heartbeat.json"), {"beat": beat, **self._take()}
+                )
 
     def _may_go_on(self, waiting: dict[int, Event | None]) -> bool:
         """Whether anything but another rank could end this rank's wait, or act in its place."""

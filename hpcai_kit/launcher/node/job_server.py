@@ -4,27 +4,44 @@ import math
 import os
 import signal
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from hpcai_kit.base.errors import KitError
 from hpcai_kit.base.files import EventTail, read_json
-from hpcai_kit.base.units import spell_time
+from hpcai_kit.base.units import format_duration
 from hpcai_kit.launcher import schedulers
 from hpcai_kit.launcher.node.mpi_step import supervisor_for
 from hpcai_kit.launcher.node.processes import Forker, Spawner, make_starter
 from hpcai_kit.launcher.node.supervisor import Supervisor
-from hpcai_kit.records import Outcome, RunRecord, pause_after
-
-if TYPE_CHECKING:
-    from hpcai_kit.launcher.batch.scheduler import BatchScheduler
+from hpcai_kit.records import Outcome, RunInfo, RunRecord, pause_after
 
 _FOLDER_DELAY = 10.0
 _ABANDONED_AFTER = 60.0  # seconds without a new lease from the kernel
+
+
+class InJob(ABC):
+    """What the node server asks of its scheduler, from inside a job."""
+
+    @abstractmethod
+    def attempt(self) -> str:
+        """A mark that is the same on each node, and new each time that the job starts."""
+
+    @abstractmethod
+    def seconds_left(self) -> int | None: ...
+
+    @abstractmethod
+    def requeue(self, record: RunRecord) -> bool:
+        """Release the nodes and queue again. False if the scheduler will not have it."""
+
+    @abstractmethod
+    def mpi_command(self, info: RunInfo) -> list[str]:
+        """Starts a program once for each rank, as one MPI world."""
 
 
 def serve_job(folder: str) -> None:
@@ -36,7 +53,7 @@ def serve_job(folder: str) -> None:
     signal.signal(signal.SIGCONT, signal.SIG_DFL)
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     record = RunRecord(Path(folder))
-    scheduler = cast("BatchScheduler", schedulers.of(record))
+    scheduler = cast(InJob, schedulers.of(record))
     if node == 0:
         _begin_attempt(record, scheduler)
     starter = make_starter()
@@ -66,7 +83,7 @@ def serve_job(folder: str) -> None:
 @dataclass(frozen=True)
 class _Node:
     number: int
-    scheduler: "BatchScheduler"
+    scheduler: InJob
     starter: Forker | Spawner
     job_ends: float
 
@@ -78,7 +95,7 @@ class _Node:
         return supervisor
 
 
-def _begin_attempt(record: RunRecord, scheduler: "BatchScheduler") -> None:
+def _begin_attempt(record: RunRecord, scheduler: InJob) -> None:
     """A requeued job keeps its output and events. The rest would be taken for news of the new ranks."""
     for name in record.rank_files():
         if not name.endswith((".log", ".jsonl")):
@@ -127,7 +144,7 @@ def _hold(reservation: RunRecord, node: _Node) -> None:
         if (newest := read_json(reservation.folder / "lease.json")) != lease:
             lease, renewed = newest, time.monotonic()  # our own clock: the kernel's may differ
         if node.number == 0 and time.monotonic() - renewed > abandoned_after:
-            reservation.end(Outcome("finished", report="The nodes were given back: their kernel has ended."))
+            reservation.end(Outcome("finished", report="The nodes were released: their kernel has ended."))
         return reservation.outcome is None
 
     if node.number == 0:
@@ -141,6 +158,6 @@ def _hold(reservation: RunRecord, node: _Node) -> None:
             node.starter.rest()
             used = time.monotonic()
         if node.number == 0 and idle_limit and time.monotonic() - used > idle_limit:
-            report = f"The nodes were given back after {spell_time(idle_limit)} without a launch."
+            report = f"The nodes were released after {format_duration(idle_limit)} without a launch."
             reservation.end(Outcome("finished", report=report))
         time.sleep(max(0.02, pause_after(used)))

@@ -36,9 +36,9 @@ class MpiSupervisor(Supervisor):
                 command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0
             )
 
-    def _judge(self) -> Outcome | None:
+    def _harness(self) -> Outcome | None:
         gone = self._step is not None and self._step.poll() is not None
-        if (outcome := super()._judge()) or not gone:
+        if (outcome := super()._harness()) or not gone:
             return outcome
         said = "\n".join((self.record.folder / "mpi.log").read_text(errors="replace").splitlines()[-12:])
         return Outcome("failed", "lost", report=f"The MPI launcher ended before the ranks did.\n{said}")

@@ -16,13 +16,14 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
 import psutil
 
 from hpcai_kit.launcher import hardware
+from hpcai_kit.launcher.node.rank_spec import RankSpec
 
 # Until it is forked, a process must start no threads and must not wake the CUDA driver.
 _WHILE_LOADING = (
@@ -31,17 +32,8 @@ _WHILE_LOADING = (
     "OPENBLAS_NUM_THREADS",
     "PYTORCH_NVML_BASED_CUDA_CHECK",
 )
-_MOST_SPARES = 8
+_MAX_SPARES = 8
 _PR_SET_CHILD_SUBREAPER = 36
-
-
-@dataclass(frozen=True)
-class Order:
-    """Tells a fresh process which rank to become."""
-
-    folder: str
-    rank: int
-    env: dict[str, str]
 
 
 def python_command(module: str, function: str) -> list[str]:
@@ -96,10 +88,10 @@ def end_strays(keep: list[int]) -> None:
                 keep = [*keep, pid]
 
 
-def _become_rank(order: Order) -> None:
+def _become_rank(spec: RankSpec) -> None:
     from hpcai_kit.launcher.node import rank
 
-    rank.main(order)
+    rank.main(spec)
 
 
 class Forker:
@@ -109,11 +101,11 @@ class Forker:
         if preload:
             _preload()
 
-    def start(self, order: Order) -> int:
+    def start(self, spec: RankSpec) -> int:
         pid = os.fork()
         if pid == 0:
             os.setpgid(0, 0)
-            _run_and_exit(lambda: _become_rank(order))
+            _run_and_exit(lambda: _become_rank(spec))
         with suppress(OSError):  # both sides set the group, so that it exists whichever runs first
             os.setpgid(pid, pid)
         return pid
@@ -137,14 +129,14 @@ class Spawner:
         command = python_command(__name__, "wait_for_order")
         return subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
 
-    def start(self, order: Order) -> int:
+    def start(self, spec: RankSpec) -> int:
         self._spares = [spare for spare in self._spares if spare.poll() is None]
         spare = self._spares.pop(0) if self._spares else self._spawn()
         assert spare.stdin
         with spare.stdin:
-            spare.stdin.write(json.dumps(asdict(order)).encode())
+            spare.stdin.write(json.dumps(asdict(spec)).encode())
         spare.returncode = 0  # from here on the supervisor waits for it; Popen must not
-        self._wanted = min(_MOST_SPARES, max(self._wanted, order.rank + 1))
+        self._wanted = min(_MAX_SPARES, max(self._wanted, spec.rank + 1))
         return spare.pid
 
     def rest(self) -> None:
@@ -158,18 +150,18 @@ class Spawner:
         end_strays(keep=[])
 
 
-def wait_for_order() -> NoReturn:
+def wait_for_spec() -> NoReturn:
     """The life of a spare. A thread listens during the imports, in case the server goes first."""
-    orders: queue.Queue[Order] = queue.Queue()
+    specs: queue.Queue[RankSpec] = queue.Queue()
 
     def listen() -> None:
         if not (text := sys.stdin.read()):
             os._exit(0)
-        orders.put(Order(**json.loads(text)))
+        specs.put(RankSpec(**json.loads(text)))
 
     threading.Thread(target=listen, daemon=True).start()
     _preload()
-    _run_and_exit(lambda: _become_rank(orders.get()))
+    _run_and_exit(lambda: _become_rank(specs.get()))
 
 
 def _cuda_survives_fork() -> bool:

@@ -24,13 +24,13 @@ import torch
 from hpcai_kit.base.errors import EndsRun, KitError
 from hpcai_kit.base.files import open_private, write_json, write_whole
 from hpcai_kit.launcher import hardware, settings, shipping
-from hpcai_kit.launcher.node import old_gloo, rendezvous, shutdown, tracebacks
+from hpcai_kit.launcher.node import rendezvous, shutdown, tracebacks
 from hpcai_kit.launcher.node.failures import DISK_FULL_EXIT
-from hpcai_kit.launcher.node.heartbeat import Pulse
-from hpcai_kit.launcher.node.processes import Order
+from hpcai_kit.launcher.node.heartbeat import Heartbeat
+from hpcai_kit.launcher.node.rank_spec import RankSpec
 from hpcai_kit.measure import telemetry
 from hpcai_kit.measure.meter import flush_meters
-from hpcai_kit.measure.torch_private import import_what_training_will
+from hpcai_kit.measure.torch_private import import_what_training_will, old_gloo
 from hpcai_kit.records import Event, RunRecord, emit, journal
 
 _WAIT_AFTER_FAILURE = 30.0  # seconds
@@ -45,30 +45,30 @@ def prepare() -> None:
     _cpu_name()
 
 
-def _become_fresh(record: RunRecord, order: Order) -> None:
+def _become_fresh(record: RunRecord, spec: RankSpec) -> None:
     """Shed what a fork inherits from the server, and send all output, C's too, to the rank's log."""
     for number in (signal.SIGTERM, signal.SIGALRM):
         signal.signal(number, signal.SIG_DFL)
     shutdown.forget_the_servers_handlers()
     os.environ.clear()
-    os.environ.update(order.env)
+    os.environ.update(spec.env)
     tempfile.tempdir = None
     time.tzset()
     torch.default_generator.seed()  # else every rank would draw the same "random" numbers
     numpy.random.seed()
 
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    log = open_private(record.rank_file(order.rank, "log"), os.O_WRONLY | os.O_APPEND)
+    log = open_private(record.rank_file(spec.rank, "log"), os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
-    crash = open_private(record.rank_file(order.rank, "crash"), os.O_WRONLY)
+    crash = open_private(record.rank_file(spec.rank, "crash"), os.O_WRONLY)
     faulthandler.enable(crash, all_threads=True)
-    journal.open_journal(record.rank_file(order.rank, "jsonl"))
+    journal.open_journal(record.rank_file(spec.rank, "jsonl"))
 
 
-def _restore(around: shipping.Surroundings) -> None:
+def _restore(around: shipping.KernelState) -> None:
     for name, value in around.env.items():
         os.environ.pop(name, None)
         if value is not None:
@@ -122,7 +122,7 @@ def _take_place(record: RunRecord, rank: int) -> torch.device:
         "HPCAI_RANK_DEVICE": device,
     }
     os.environ.update({name: str(value) for name, value in variables.items()})
-    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "256")  # the flight recorder, which the pulse reads
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "256")  # the flight recorder, which the heartbeat reads
     emit(
         "started",
         host=socket.gethostname(),
@@ -182,6 +182,7 @@ def _failure(raised: BaseException, record: RunRecord) -> Event:
         "time": time.time(),
         "cause": cause,
         "error": text[:2000],
+        "type": type(error).__name__,
         "from_torch": isinstance(error, RuntimeError),
         "traceback": tracebacks.describe(raised, to_own_line=cause == "out_of_memory"),
     }
@@ -206,20 +207,20 @@ def _report(record: RunRecord, rank: int, ending: Event, result: shipping.Chunks
         os._exit(DISK_FULL_EXIT if error.errno in _DISK_FULL else 1)
 
 
-def main(order: Order) -> None:
-    record, rank, pid = RunRecord(Path(order.folder)), order.rank, os.getpid()
+def main(spec: RankSpec) -> None:
+    record, rank, pid = RunRecord(Path(spec.folder)), spec.rank, os.getpid()
     ending: Event
     result = None
     keep_alive: list[Any] = []
     try:
-        _become_fresh(record, order)
-        pulse = Pulse(record, rank)
+        _become_fresh(record, spec)
+        heartbeat = Heartbeat(record, rank)
         with shipping.open_own_pickle(record.call_file, record.info.python) as file:
             around = pickle.load(file)
             _restore(around)
             write_json(record.rank_file(rank, "cells.json"), around.sources)
             device = _take_place(record, rank)
-            old_gloo.mend_reduce_scatter()
+            old_gloo.fix_reduce_scatter()
             keep_alive.append(rendezvous.meet(record, rank))
             rendezvous.join(record.info, rank, device)
             function, args = shipping.unpack_call(file)
@@ -234,7 +235,7 @@ def main(order: Order) -> None:
         if sampler := telemetry.current():
             sampler.stop()
         shutdown.finish_writing()
-        ending, pulse.returned = {"how": "returned", "time": time.time()}, True
+        ending, heartbeat.returned = {"how": "returned", "time": time.time()}, True
     except BaseException as error:  # whatever it is, it goes into the report
         if os.getpid() != pid:
             _leave_as_forked_child(error)

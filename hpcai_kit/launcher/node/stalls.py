@@ -1,4 +1,4 @@
-"""Telling from the ranks' pulses that a run has stalled, who waits for whom, and whether it is hopeless.
+"""Telling from the ranks' heartbeats that a run has stalled, who waits for whom, and whether it is hopeless.
 
 A stall only warns: rank 0 may be compiling or saving. A deadlock is proven, and ends the run.
 """
@@ -7,103 +7,112 @@ import time
 from collections import defaultdict
 
 from hpcai_kit.base.files import read_json
-from hpcai_kit.base.units import spell_ranks, spell_time
+from hpcai_kit.base.units import format_duration, format_ranks
 from hpcai_kit.records import Event, Outcome, RunRecord
 
 WARN_AFTER = 4.0
 _LOOK_EVERY = 0.25
 _SAME_SIZE_EVERYWHERE = ("all_reduce", "broadcast", "reduce")
 
-Pulses = dict[int, Event]  # by rank; node/pulse.py writes them
+Heartbeats = dict[int, Event]  # by rank; node/heartbeat.py writes them
 
 
-def _spell_call(call: Event) -> str:
+def _describe_call(call: Event) -> str:
     return f"{call['op']} of {call['size']}" if call["op"] in _SAME_SIZE_EVERYWHERE else str(call["op"])
 
 
-def _mismatch(pulses: Pulses) -> str | None:
+def _mismatch(heartbeats: Heartbeats) -> str | None:
     """Collectives pair up by their order in a group. Two that differ at one place never complete."""
     calls: dict[tuple[str, int], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for rank, pulse in pulses.items():
-        for call in pulse["pending"]:
-            calls[call["group"], call["number"]][_spell_call(call)].append(rank)
+    for rank, heartbeat in heartbeats.items():
+        for call in heartbeat["pending"]:
+            calls[call["group"], call["number"]][_describe_call(call)].append(rank)
     for _, ranks_by_call in sorted(calls.items()):
         if len(ranks_by_call) > 1:
-            sides = [f"{spell_ranks(ranks)} called {call}" for call, ranks in ranks_by_call.items()]
+            sides = [f"{format_ranks(ranks)} called {call}" for call, ranks in ranks_by_call.items()]
             return f"the ranks called different collectives ({'; '.join(sides)})"
     return None
 
 
-def _absent(call: Event, pulses: Pulses) -> set[int]:
+def _absent(call: Event, heartbeats: Heartbeats) -> set[int]:
     """The members of a collective's group that are known not to have called it."""
     return {
         rank
         for rank in call["members"]
-        if rank in pulses and pulses[rank]["called"].get(call["group"], call["number"]) < call["number"]
+        if rank in heartbeats
+        and heartbeats[rank]["called"].get(call["group"], call["number"]) < call["number"]
     }
 
 
-def _unanswered(rank: int, pulses: Pulses) -> set[int]:
+def _unanswered(rank: int, heartbeats: Heartbeats) -> set[int]:
     """The peer of the send or receive that a rank waits in, if the peer has not posted its side."""
-    message = pulses[rank]["message"]
-    if not message or message["peer"] not in pulses or pulses[message["peer"]]["any_source"]:
+    message = heartbeats[rank]["message"]
+    if not message or message["peer"] not in heartbeats or heartbeats[message["peer"]]["any_source"]:
         return set()
     other_side = f"{'recv' if message['op'] == 'send' else 'send'} {rank} {message['channel']}"
     return (
         {message["peer"]}
-        if pulses[message["peer"]]["posted"].get(other_side, 0) < message["number"]
+        if heartbeats[message["peer"]]["posted"].get(other_side, 0) < message["number"]
         else set()
     )
 
 
-def _waits_for(rank: int, pulses: Pulses) -> list[set[int]]:
+def _waits_for(rank: int, heartbeats: Heartbeats) -> list[set[int]]:
     """For each thing that the rank may be waiting on, the ranks that must act first."""
-    if pulses[rank]["message"]:
-        return [_unanswered(rank, pulses)]
-    return [_absent(call, pulses) for call in pulses[rank]["pending"]]
+    if heartbeats[rank]["message"]:
+        return [_unanswered(rank, heartbeats)]
+    return [_absent(call, heartbeats) for call in heartbeats[rank]["pending"]]
 
 
-def prove_deadlock(pulses: Pulses) -> tuple[str, int | None] | None:
+def prove_deadlock(heartbeats: Heartbeats) -> tuple[str, int | None] | None:
     """Why these ranks can never go on, and the rank at fault if there is one. None if they still may."""
-    if mismatch := _mismatch(pulses):
+    if mismatch := _mismatch(heartbeats):
         return mismatch, None
-    returned = {rank for rank, pulse in pulses.items() if pulse["returned"]}
+    returned = {rank for rank, heartbeat in heartbeats.items() if heartbeat["returned"]}
     # A rank with another thread may yet act, and one with a timeout may yet stop waiting.
-    needs = {r: _waits_for(r, pulses) for r in pulses.keys() - returned if not pulses[r].get("may_go_on")}
+    needs = {
+        r: _waits_for(r, heartbeats)
+        for r in heartbeats.keys() - returned
+        if not heartbeats[r].get("may_go_on")
+    }
     for rank, options in sorted(needs.items()):
         if gone := sorted(returned & set().union(*options)):
-            return f"{spell_ranks(gone)} returned while rank {rank} was still waiting", gone[0]
+            return f"{format_ranks(gone)} returned while rank {rank} was still waiting", gone[0]
     # Drop each rank that someone outside the set could still free. Those that remain wait in a circle.
-    stuck = {rank for rank, options in needs.items() if options and pulses[rank]["blocked"]}
+    stuck = {rank for rank, options in needs.items() if options and heartbeats[rank]["blocked"]}
     while freed := {rank for rank in stuck if not all(option & stuck for option in needs[rank])}:
         stuck -= freed
-    return (f"{spell_ranks(sorted(stuck))} wait for each other", None) if stuck else None
+    return (f"{format_ranks(sorted(stuck))} wait for each other", None) if stuck else None
 
 
-def _doing(rank: int, pulses: Pulses) -> str:
-    pulse = pulses[rank]
-    if pulse["returned"]:
+def _doing(rank: int, heartbeats: Heartbeats) -> str:
+    heartbeat = heartbeats[rank]
+    if heartbeat["returned"]:
         return "has returned"
-    if message := pulse["message"]:
+    if message := heartbeat["message"]:
         what = (
             f"waits in {message['op']} {'to' if message['op'] == 'send' else 'from'} rank {message['peer']}"
         )
-    elif pulse["pending"]:
-        call = pulse["pending"][0]
-        what = f"waits in {pulse['inside'] or call['op']}" if pulse["blocked"] else f"waits in {call['op']}"
-        what += " inside the backward pass" if pulse["backward"] else ""
-        if absent := _absent(call, pulses):
-            what += f" for {spell_ranks(sorted(absent))}"
+    elif heartbeat["pending"]:
+        call = heartbeat["pending"][0]
+        what = (
+            f"waits in {heartbeat['inside'] or call['op']}"
+            if heartbeat["blocked"]
+            else f"waits in {call['op']}"
+        )
+        what += " inside the backward pass" if heartbeat["backward"] else ""
+        if absent := _absent(call, heartbeats):
+            what += f" for {format_ranks(sorted(absent))}"
     else:
-        what = f"is in {pulse['inside']}" if pulse["inside"] else "is busy"
-    return f"{what}, at {pulse['where']}" if pulse["where"] else what
+        what = f"is in {heartbeat['inside']}" if heartbeat["inside"] else "is busy"
+    return f"{what}, at {heartbeat['where']}" if heartbeat["where"] else what
 
 
 class StallWatch:
     def __init__(self, record: RunRecord) -> None:
         self._record = record
-        self._pulses: Pulses = {}
-        # When each rank last wrote a pulse, and last got on. By our clock: other nodes' may differ.
+        self._heartbeats: Heartbeats = {}
+        # When each rank last wrote a heartbeat, and last got on. By our clock: other nodes' may differ.
         self._looked = time.monotonic()
         self._heard = dict.fromkeys(range(record.info.ranks), self._looked)
         self._moved = dict(self._heard)
@@ -112,23 +121,26 @@ class StallWatch:
 
     def _listen(self, now: float) -> None:
         for rank in self._heard:
-            pulse, before = read_json(self._record.rank_file(rank, "pulse.json")), self._pulses.get(rank)
-            if pulse and pulse != before:
-                self._pulses[rank], self._heard[rank] = pulse, now
-                if not before or pulse["progress"] != before["progress"]:
+            heartbeat, before = (
+                read_json(self._record.rank_file(rank, "heartbeat.json")),
+                self._heartbeats.get(rank),
+            )
+            if heartbeat and heartbeat != before:
+                self._heartbeats[rank], self._heard[rank] = heartbeat, now
+                if not before or heartbeat["progress"] != before["progress"]:
                     self._moved[rank] = now
 
     def whereabouts(self) -> str:
         """Where each rank is, with ranks in the same place on one line."""
         ranks_by_place = defaultdict(list)
         for rank, heard in self._heard.items():
-            if time.monotonic() - heard > WARN_AFTER / 2 and rank in self._pulses:
+            if time.monotonic() - heard > WARN_AFTER / 2 and rank in self._heartbeats:
                 place = "does not answer: it is stopped, or inside one long call that holds Python's lock"
             else:
-                place = _doing(rank, self._pulses) if rank in self._pulses else "has not answered yet"
+                place = _doing(rank, self._heartbeats) if rank in self._heartbeats else "has not answered yet"
             ranks_by_place[place].append(rank)
         return "\n".join(
-            f"  {'each of ' if len(ranks) > 1 else ''}{spell_ranks(ranks)} {place}"
+            f"  {'each of ' if len(ranks) > 1 else ''}{format_ranks(ranks)} {place}"
             for place, ranks in ranks_by_place.items()
         )
 
@@ -138,12 +150,12 @@ class StallWatch:
             return None
         self._looked = now
         self._listen(now)
-        if not self._pulses:  # spawned ranks are still importing
+        if not self._heartbeats:  # spawned ranks are still importing
             self._moved = dict.fromkeys(self._moved, now)
             return None
-        proof = prove_deadlock(self._pulses)
+        proof = prove_deadlock(self._heartbeats)
         self._proven = (self._proven or now) if proof else None
-        all_still = sum(pulse["still"] for pulse in self._pulses.values()) == len(self._heard)
+        all_still = sum(heartbeat["still"] for heartbeat in self._heartbeats.values()) == len(self._heard)
         # Two ranks can prove a deadlock, but the report should hear from the others too.
         if proof and self._proven and now - self._proven > (0.4 if all_still else 3.0):
             report = (
@@ -154,15 +166,17 @@ class StallWatch:
             return Outcome("failed", "deadlock", proof[1], report)
         quiet, timeout = now - max(self._moved.values()), self._record.info.stall_timeout
         if timeout and quiet > timeout:
-            report = f"No collective, step or output finished in {spell_time(timeout)}, the stall_timeout."
+            report = (
+                f"No collective, step or output finished in {format_duration(timeout)}, the stall_timeout."
+            )
             return Outcome("failed", "stall", report=f"{report}\n{self.whereabouts()}")
         self._warn(now, quiet)
         return None
 
     def _warn(self, now: float, quiet: float) -> None:
         waiting = any(
-            (pulse["pending"] or pulse["message"]) and now - self._moved[rank] > WARN_AFTER
-            for rank, pulse in self._pulses.items()
+            (heartbeat["pending"] or heartbeat["message"]) and now - self._moved[rank] > WARN_AFTER
+            for rank, heartbeat in self._heartbeats.items()
         )
         warning = ""
         if waiting or quiet > WARN_AFTER:

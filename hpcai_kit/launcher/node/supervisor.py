@@ -14,9 +14,10 @@ import psutil
 
 from hpcai_kit.base.errors import KitError
 from hpcai_kit.base.files import write_json
-from hpcai_kit.base.units import spell_time
+from hpcai_kit.base.units import format_duration
 from hpcai_kit.launcher.node import failures
-from hpcai_kit.launcher.node.processes import Forker, Order, Spawner
+from hpcai_kit.launcher.node.processes import Forker, Spawner
+from hpcai_kit.launcher.node.rank_spec import RankSpec
 from hpcai_kit.launcher.node.stalls import StallWatch
 from hpcai_kit.records import Outcome, RunRecord
 
@@ -48,7 +49,7 @@ def kill_tree(pid: int) -> None:
 class Supervisor(ABC):
     """On the first node it is also the judge: it decides for all nodes when the run is over.
 
-    So a failed or deadlocked job gives its nodes back even when no kernel is watching.
+    So a failed or deadlocked job releases its nodes even when no kernel is watching.
     """
 
     def __init__(self, record: RunRecord, *, judges: bool) -> None:
@@ -80,7 +81,7 @@ class Supervisor(ABC):
         """Look once. False when the run is over and its ranks are gone."""
         try:
             self._look_at_ranks()
-            outcome = self.record.outcome or (self._judge() if self.judges else None)
+            outcome = self.record.outcome or (self._harness() if self.judges else None)
         except OSError as error:
             outcome = failures.from_os_error(self.record, error)
         if outcome and self.judges and self.try_again(outcome):
@@ -93,12 +94,14 @@ class Supervisor(ABC):
     def _look_at_ranks(self) -> None:  # noqa: B027 (only one that has ranks of its own need look)
         pass
 
-    def _judge(self) -> Outcome | None:
+    def _harness(self) -> Outcome | None:
         if outcome := self._endings.verdict() or self._stalls.verdict():
             return outcome
         if time.time() > self.deadline:
             limit = self.record.info.time_limit or 0
-            report = f"The run reached its time limit of {spell_time(limit)}.\n{self._stalls.whereabouts()}"
+            report = (
+                f"The run reached its time limit of {format_duration(limit)}.\n{self._stalls.whereabouts()}"
+            )
             return Outcome("failed", "time_limit", report=report)
         return None
 
@@ -117,7 +120,7 @@ class RankSupervisor(Supervisor):
 
     def _start(self, env: dict[str, str]) -> None:
         for rank in self._ranks:
-            self._alive[self._starter.start(Order(str(self.record.folder), rank, env))] = rank
+            self._alive[self._starter.start(RankSpec(str(self.record.folder), rank, env))] = rank
 
     def _look_at_ranks(self) -> None:
         for pid, rank in list(self._alive.items()):

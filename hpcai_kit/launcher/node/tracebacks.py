@@ -14,7 +14,7 @@ from hpcai_kit.records import Event
 _LAUNCHER = str(Path(__file__).parents[1])
 _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[2]), "<frozen", "<string>")
 _C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
-_MOST_CHARACTERS = 20_000
+_MAX_CHARACTERS = 20_000
 _HELPERS = (
     "/hpcai_kit/",
     "/multiprocessing/",
@@ -122,8 +122,8 @@ def describe(error: BaseException, *, to_own_line: bool = False) -> str:
         return _labels.get(match[1]) or f'File "{_short(match[1])}"'
 
     text = re.sub(r'File "([^"\n]*)"', rename, "".join(report.format())).rstrip()
-    half = _MOST_CHARACTERS // 2
-    if len(text) > _MOST_CHARACTERS:
+    half = _MAX_CHARACTERS // 2
+    if len(text) > _MAX_CHARACTERS:
         print(text, file=sys.stderr)  # the log keeps all of it
         return f"{text[:half]}\n[…]\n{text[-half:]}"
     return text

@@ -36,7 +36,7 @@ PHASE_COLOURS = {
 KIND_NAMES = {"optimizer": "optimizer state"}
 PHASE_NAMES = {"communication": "exposed communication"}
 IN_FLIGHT: dict[str, Any] = {"facecolor": "#F3D3E4", "edgecolor": "#A4507F", "linewidth": 0.7}
-STAND_IN_HATCH = "////"
+EMULATED_HATCH = "////"
 
 
 @contextmanager

@@ -15,7 +15,17 @@ _PANELS = {"coarse": "Coarse input", "predicted": "Predicted", "true": "True"}
 
 @look.styled()
 def plot_maps(run: Any) -> Figure:
-    """The coarse, predicted and true map of one held-out sample, on one colour scale."""
+    """Draw the coarse, predicted and true map of one held-out sample, on one colour scale.
+
+    Args:
+        run: a run or summary of a workload that has `maps`.
+
+    Returns:
+        A matplotlib Figure, whose footnote says where the numbers came from.
+
+    Raises:
+        KitError: if the runs did not measure this.
+    """
     summary = next((summary for summary in reversed(collect(run)) if summary.maps), None)
     if summary is None or summary.maps is None:
         raise UsageError('This run has no maps. The climate workload makes them: hk.train("climate").')

@@ -18,7 +18,17 @@ _STACK = ("parameters", "optimizer", "gradients", "activations", "other")  # wha
 
 @look.styled()
 def plot_memory(*runs: Any) -> Figure:
-    """The fullest rank of each run, side by side on one scale."""
+    """Draw memory by kind over one step, for the fullest rank of each run, on one scale.
+
+    Args:
+        runs: runs, Meters or summaries: one, several, a list, or a dictionary by label.
+
+    Returns:
+        A matplotlib Figure, whose footnote says where the numbers came from.
+
+    Raises:
+        KitError: if the runs did not measure this.
+    """
     shown = collect(runs)
     if not any(run.memory_curve for run in shown):
         raise UsageError(

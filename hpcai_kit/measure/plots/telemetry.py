@@ -14,7 +14,12 @@ from hpcai_kit.base.errors import KitError, UsageError
 from hpcai_kit.base.units import counted
 from hpcai_kit.measure.describe import origin
 from hpcai_kit.measure.plots import look
-from hpcai_kit.measure.telemetry.reading import RankTelemetry, missing_readings, read_telemetry, spell_missing
+from hpcai_kit.measure.telemetry.reading import (
+    RankTelemetry,
+    format_missing,
+    missing_readings,
+    read_telemetry,
+)
 from hpcai_kit.records import RunRecord
 
 Series = list[tuple[float, float]]
@@ -84,7 +89,17 @@ def _headline(ranks: list[RankTelemetry]) -> str:
 
 @look.styled()
 def plot_telemetry(run: Any) -> Figure:
-    """Utilisation, memory, power, temperature, throttling and CPU use of each rank's device over time."""
+    """Draw each device's utilisation, memory, power, temperature, throttling and CPU use over time.
+
+    Args:
+        run: a run. It may still be going, or have failed.
+
+    Returns:
+        A matplotlib Figure, whose footnote says where the numbers came from.
+
+    Raises:
+        KitError: if the runs did not measure this.
+    """
     record = getattr(run, "record", run)
     if not isinstance(record, RunRecord):
         raise UsageError(f"plot_telemetry takes a run, as hk.launch gives it, not a {type(run).__name__}.")
@@ -102,7 +117,7 @@ def plot_telemetry(run: Any) -> Figure:
 
     names = {(record.last(rank.rank, "started") or {}).get("device_name") for rank in ranks} - {None}
     how = f"{origin(', '.join(sorted(map(str, names))))}, {counted(len(ranks), 'rank')}."
-    how = " ".join([how, *spell_missing(missing_readings(ranks))])
+    how = " ".join([how, *format_missing(missing_readings(ranks))])
     as_lines = len(devices) <= len(_COLOURS)
     key = [Line2D([], [], color=c, label=d.label) for d, c in zip(devices, _COLOURS, strict=False)]
     columns = 3 if len(titles) in (3, 9) or len(titles) > 10 else 2

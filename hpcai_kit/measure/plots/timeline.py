@@ -15,13 +15,23 @@ from hpcai_kit.measure.plots import look
 from hpcai_kit.measure.summary import Summary
 from hpcai_kit.records import Event
 
-_MOST_RANKS = 8
+_MAX_RANKS = 8
 _BUBBLE: dict[str, Any] = {"facecolor": "white", "edgecolor": look.GREY, "linewidth": 0.5}
 
 
 @look.styled()
 def plot_timeline(*runs: Any) -> Figure:
-    """The median step of each run, on one time axis."""
+    """Draw the median step of each run, rank by rank, on one time axis.
+
+    Args:
+        runs: runs, Meters or summaries: one, several, a list, or a dictionary by label.
+
+    Returns:
+        A matplotlib Figure, whose footnote says where the numbers came from.
+
+    Raises:
+        KitError: if the runs did not measure this.
+    """
     found = collect(runs)
     shown = [run for run in found if run.timeline]
     if not shown:
@@ -37,8 +47,8 @@ def plot_timeline(*runs: Any) -> Figure:
     if any(run.pipeline for run in shown):
         key.append(Patch(label="bubble", **_BUBBLE))
     how = "The step whose time is the median." if all(run.step_s for run in shown) else "An untimed step."
-    if any(len(run.timeline) > _MOST_RANKS for run in shown):
-        how += f" Of many ranks, the first {_MOST_RANKS - 1} and the slowest of the rest."
+    if any(len(run.timeline) > _MAX_RANKS for run in shown):
+        how += f" Of many ranks, the first {_MAX_RANKS - 1} and the slowest of the rest."
     if any(run.pipeline for run in shown):
         how += " Passes carry their micro-batch's number. The ideal bubble is (p−1)/(m+p−1), predicted."
     how += "".join(f" “{run.label}” completed no step." for run in found if not run.timeline)
@@ -59,7 +69,7 @@ def plot_timeline(*runs: Any) -> Figure:
         )
         axes.set_title(look.short(run.label, 50), size=11)
         detail = f"{hardware(run)}, {format_seconds(_seconds(run))} a step" + (
-            ", stand-in" if run.stand_in else ""
+            ", emulated" if run.stand_in else ""
         )
         if run.pipeline and len(shown) > 1:
             detail += f"; bubble {run.pipeline['bubble']:.0%}, ideal {run.pipeline['ideal_bubble']:.0%}"
@@ -88,9 +98,9 @@ def _offsets(run: Summary) -> list[float]:
 
 def _rows(run: Summary) -> list[tuple[Event, float]]:
     rows = list(zip(run.timeline, _offsets(run), strict=True))
-    if len(rows) <= _MOST_RANKS:
+    if len(rows) <= _MAX_RANKS:
         return rows
-    return [*rows[: _MOST_RANKS - 1], max(rows[_MOST_RANKS - 1 :], key=lambda row: row[0]["step_s"])]
+    return [*rows[: _MAX_RANKS - 1], max(rows[_MAX_RANKS - 1 :], key=lambda row: row[0]["step_s"])]
 
 
 def _bubbles(run: Summary) -> dict[int, list[pipeline.Span]]:

@@ -30,7 +30,17 @@ _COLOURS = {
 
 @look.styled()
 def plot_traffic(*runs: Any) -> Figure:
-    """Bytes per rank in one step of each run and, for sends, a map of sender against receiver."""
+    """Draw the bytes per rank in one step of each run and, for sends, a map of sender against receiver.
+
+    Args:
+        runs: runs, Meters or summaries: one, several, a list, or a dictionary by label.
+
+    Returns:
+        A matplotlib Figure, whose footnote says where the numbers came from.
+
+    Raises:
+        KitError: if the runs did not measure this.
+    """
     shown = collect(runs)
     used = {
         call["op"]

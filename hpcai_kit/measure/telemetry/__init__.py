@@ -1,4 +1,4 @@
-"""What a rank's CPU and GPU were doing while it ran. See docs/telemetry.md."""
+"""What a rank's CPU and GPU were doing while it ran. See docs/diagnosing.md."""
 
 from hpcai_kit.measure.telemetry.sampler import Sampler, current, mark
 

@@ -20,7 +20,7 @@ _THROTTLES = {
     0x100: "display_clocks",
 }
 _HIGHEST = ("memory_bytes", "temperature_c")  # over the polls of a line; other gauges give their mean
-_MOST_PIDS = 32
+_MAX_PIDS = 32
 _DEPRECATED = 26  # NVML_ERROR_DEPRECATED, which older packages have no name for
 
 
@@ -154,7 +154,7 @@ class _Gpu:
         running = self._ask("processes", "nvmlDeviceGetComputeRunningProcesses", of_slice=True)
         if running is not None:
             pids = {process.pid for process in running}
-            values |= {"processes": len(pids), "other_pids": sorted(pids - own_pids)[:_MOST_PIDS]}
+            values |= {"processes": len(pids), "other_pids": sorted(pids - own_pids)[:_MAX_PIDS]}
             values["own_process_seen"] = os.getpid() in pids  # in a container NVML may give the host's pids
         if self.missing != self._told:  # such as a GPU that has fallen off the bus
             values["missing"] = self._told = dict(self.missing)

@@ -70,7 +70,7 @@ class RankTelemetry:
         return max((value for _, value in self.series(key, gpu=gpu)), default=None)
 
     def throttle(self, uuid: str) -> dict[str, float]:
-        """For each reason why the GPU's clocks were held down, the share of the time."""
+        """For each reason why the GPU's clocks were held down, the fraction of the time."""
         known = [sample for sample in self.gpu_samples(uuid) if sample.get("throttle") is not None]
         reasons = Counter(reason for sample in known for reason in sample["throttle"])
         shares = {r: _weighted([(s["time"], s["throttle"].get(r, 0.0)) for s in known]) for r in reasons}
@@ -112,7 +112,7 @@ def missing_readings(ranks: Sequence[RankTelemetry]) -> dict[str, str]:
     return found
 
 
-def spell_missing(missing: dict[str, str]) -> list[str]:
+def format_missing(missing: dict[str, str]) -> list[str]:
     """As "No CPU energy: this machine shows no RAPL counter", for each reason."""
     by_reason: dict[str, list[str]] = {}
     for key, why in missing.items():

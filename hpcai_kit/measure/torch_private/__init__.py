@@ -1,9 +1,9 @@
-"""Every private torch name that the kit relies on. When a new torch breaks the kit, look here first."""
+"""Every private torch name that the kit uses, and every patch. If a new torch breaks the kit, look here."""
 
 import importlib
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -164,11 +164,40 @@ class Attached:
             model._compiled_call_impl = call
 
 
-def intercept(library: torch.library.Library, name: str, handler: Callable[..., Any]) -> None:
-    """Route an operator through `handler(run, arguments by name)` for as long as `library` lives.
+def wrap_waits(wrap: Callable[[Any], Any], wrap_stream_wait: Callable[[Any], Any]) -> ExitStack:
+    """Wrap each way of waiting for a collective, until the result is closed."""
+    patches = ExitStack()
+    patches.enter_context(replaced(torch.distributed.Work, "wait", wrap))
+    patches.enter_context(replaced(Future, "wait", wrap))
+    patches.enter_context(replaced(torch.cuda.Stream, "wait_event", wrap_stream_wait))
+    return patches
+
+
+@contextmanager
+def wrap_all_reduces(wrap_start: Callable[[Any], Any], wrap_wait: Callable[[Any], Any]) -> Iterator[None]:
+    """Wrap the start of each all-reduce that Python makes, and each wait."""
+    dist = torch.distributed
+    with replaced(dist.ProcessGroup, "allreduce", wrap_start), replaced(dist.Work, "wait", wrap_wait):
+        yield
+
+
+def wrap_resizes(wrap: Callable[[Any], Any]) -> Any:
+    """A context in which FSDP's way of freeing and regaining a storage is wrapped."""
+    return replaced(torch.UntypedStorage, "resize_", wrap)
+
+
+def intercept(namespace: str, handlers: Mapping[str, Callable[..., Any]]) -> torch.library.Library:
+    """Route operators through `handler(run, arguments by name)` for as long as the result lives.
 
     Unlike a patch in Python, this also sees the calls that C++ makes, such as DDP's all-reduces.
     """
+    library = torch.library.Library(namespace, "IMPL")
+    for name, handler in handlers.items():
+        _intercept(library, name, handler)
+    return library
+
+
+def _intercept(library: torch.library.Library, name: str, handler: Callable[..., Any]) -> None:
     operator = getattr(getattr(torch.ops, library.ns), name).default
     names = [argument.name for argument in operator._schema.arguments]
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
@@ -194,12 +223,6 @@ def unbox_work(result: Any) -> Any:
     """The Work in a collective operator's result. NCCL gives none for a call that is not asynchronous."""
     boxed = result[-1] if isinstance(result, tuple) else result
     return None if boxed is None else torch.distributed.Work.unbox(boxed)
-
-
-def cpu_attention_ops() -> tuple[Operator, Operator]:
-    """What `scaled_dot_product_attention` and its backward pass run on a CPU."""
-    forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-    return forward, torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
 def pretend_to_be_rank_zero(ranks: int) -> None:

@@ -13,8 +13,8 @@ from hpcai_kit.planner.estimates import Estimate
 from hpcai_kit.planner.memory import stage_layers
 
 FORMAT = 1
-MOST_NODES = 40_000_000  # in all traces; about 80 bytes each
-MOST_IN_ONE_TRACE = 1_000_000  # as far as the simulator reads ahead
+MAX_NODES = 40_000_000  # in all traces; about 80 bytes each
+MAX_IN_ONE_TRACE = 1_000_000  # as far as the simulator reads ahead
 # Relative to the folder. The simulator takes any path with "empty" in it to mean that there is no file.
 FLAGS = (
     "--workload-configuration=trace",
@@ -41,10 +41,10 @@ def _require_exportable(found: Estimate, laid: Grid, most_nodes: int) -> None:
         tiers = len(laid.rings[call.axis]) if call.axis in laid.rings else 1
         each += call.times * often[call.per] * (2 * tiers if call.kind == "all_reduce" else tiers + 1)
     each = max(each, layers * batches)
-    if each * layout.gpus > most_nodes or each > MOST_IN_ONE_TRACE:
+    if each * layout.gpus > most_nodes or each > MAX_IN_ONE_TRACE:
         raise UsageError(
             f"The traces would have about {each:,} nodes for each of {layout.gpus:,} ranks. The limits are "
-            f"{MOST_IN_ONE_TRACE:,} a rank and {most_nodes:,} in all. Use a smaller batch or fewer GPUs."
+            f"{MAX_IN_ONE_TRACE:,} a rank and {most_nodes:,} in all. Use a smaller batch or fewer GPUs."
         )
 
 
@@ -95,7 +95,7 @@ def _system(laid: Grid) -> dict[str, object]:
     }
 
 
-def export(found: Estimate, folder: str | os.PathLike[str], most_nodes: int = MOST_NODES) -> Path:
+def export(found: Estimate, folder: str | os.PathLike[str], most_nodes: int = MAX_NODES) -> Path:
     """Write into a new or empty folder. `plan.json` comes last, so a folder that has it is whole."""
     if found.layout.gpus == 1:
         raise UsageError("ASTRA-sim simulates a network, so it needs two or more GPUs.")

@@ -18,7 +18,7 @@ from hpcai_kit.planner.astra.exporting import FLAGS, export
 from hpcai_kit.planner.checks import require_amount
 from hpcai_kit.planner.estimates import Estimate
 
-MOST_NODES = 4_000_000  # the simulator holds every trace in memory
+MAX_NODES = 4_000_000  # the simulator holds every trace in memory
 _FINISHED = re.compile(r"sys\[(\d+)\] finished, (\d+) cycles")
 
 
@@ -99,7 +99,7 @@ def rerank(
     for rank, found in enumerate(estimates, 1):
         with tempfile.TemporaryDirectory(prefix="hpcai-astra-") as scratch:
             try:
-                folder = export(found, scratch, MOST_NODES)
+                folder = export(found, scratch, MAX_NODES)
                 results.append(Simulated(found, rank, _run(program, folder, found.layout.gpus, timeout_s)))
             except KitError as error:
                 results.append(Simulated(found, rank, None, str(error)))

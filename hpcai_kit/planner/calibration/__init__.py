@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 from hpcai_kit.base.checks import require_count
 from hpcai_kit.base.errors import UsageError
+from hpcai_kit.base.table import Table
 from hpcai_kit.base.units import format_bytes, format_seconds
 from hpcai_kit.launcher import place
 from hpcai_kit.launcher.placement import SiteName
-from hpcai_kit.launcher.runs import launch
+from hpcai_kit.launcher.runs import launch_on
 from hpcai_kit.measure.summary import source_of
-from hpcai_kit.measure.table import Table
 from hpcai_kit.planner import Cluster, Estimate, estimate
 from hpcai_kit.planner.calibration.describing import layout_of, model_of
 from hpcai_kit.planner.calibration.probes import probe
@@ -33,7 +33,7 @@ class Calibration:
             raise UsageError('Give a workload with its size, such as hk.workload("gpt", size="small").')
         recipe, most = train.as_recipe(recipe), self.cluster.gpus
         if ranks is None:
-            ranks = recipe.model_ranks if recipe.strategy == "single" else most
+            ranks = recipe.usable_ranks(most, self.cluster.nodes)
         require_count("ranks", ranks)
         if ranks > most:
             raise UsageError(f"The links were measured between {most} ranks, not {ranks}. Calibrate on more.")
@@ -97,21 +97,27 @@ def calibrate(
 ) -> Calibration:
     """Time kernels, collectives and a few layers on all ranks at once, and fit the planner to them.
 
-    `precision` is that of the runs to predict: by default "fp32" on CPUs, and the GPU's 16-bit format. Each
-    probe is timed `rounds` times. The other arguments are `hk.launch`'s. It takes seconds, and queues once.
+    Args:
+        ranks, nodes, site, device, time: as for `hk.launch`.
+        precision: that of the runs to predict; by default "fp32" on CPUs, and the GPU's 16-bit format.
+        rounds: how often each probe is timed.
+
+    Returns:
+        A calibration, with `.cluster`, `.predict(workload, recipe)` and `.save(path)`.
+
+    Raises:
+        UsageError: if the request cannot work. Nothing is started.
+        RunFailed: if a run fails.
     """
     require_count("rounds", rounds)
     where = place(ranks=ranks, nodes=nodes, site=site, device=device)
     precision = precision and Recipe(precision=precision).precision
-    run = launch(
+    run = launch_on(
+        where,
         probe,
         precision,
         where.nodes,
         rounds,
-        ranks=where.ranks,
-        nodes=where.nodes,
-        site=where.site,
-        device=where.device,
         time=time,
         name="calibration",
         quiet=True,

@@ -5,7 +5,6 @@ import torch
 from hpcai_kit.base.errors import UsageError
 from hpcai_kit.planner import Layout, Model
 from hpcai_kit.training import Recipe
-from hpcai_kit.training.strategies import STRATEGIES
 from hpcai_kit.workloads import Workload
 from hpcai_kit.workloads.climate import Downscaler
 from hpcai_kit.workloads.gpt import GPT, VOCABULARY
@@ -32,7 +31,7 @@ def model_of(workload: Workload) -> Model:
 
 def layout_of(recipe: Recipe, ranks: int, global_batch: int) -> Layout:
     """`recipe` has nothing left open: see `Recipe.on`."""
-    zero = STRATEGIES[recipe.strategy].zero_stage
+    zero = recipe.parallelism.zero_stage
     unknown = {
         f'"{recipe.strategy}"': zero is None,
         "compiled code": recipe.compile,

@@ -98,7 +98,7 @@ def simulate(
     as_json: plan.JsonOpt = False,
 ) -> None:
     """Rank the best layouts again, by running each through an ASTRA-sim that you have built."""
-    from hpcai_kit.measure.table import Table
+    from hpcai_kit.base.table import Table
     from hpcai_kit.planner import astra
 
     results = astra.rerank(_search(context.params).top(top), simulator, timeout)

@@ -10,7 +10,6 @@ from hpcai_kit.measure.summary import Summary
 from hpcai_kit.savings.dry_run.rank import rehearse
 from hpcai_kit.training import Recipe, train
 from hpcai_kit.training.splitting.degrees import require_splittable
-from hpcai_kit.training.strategies import STRATEGIES
 from hpcai_kit.workloads import Workload
 
 
@@ -26,9 +25,17 @@ def dry_run(
 ) -> Summary:
     """Predict one step of `hk.train` on any number of ranks. It runs here, on tensors that hold no data.
 
-    The arguments and their defaults are `hk.train`'s. The summary has `peak_bytes`, `at_peak` and
-    `collectives`, and no times. With a `memory_budget` in the recipe,
-    `out_of_memory` says whether the peak is over it.
+    Args:
+        workload, recipe, ranks, nodes, batch_size, label: as for `hk.train`, with the same defaults.
+        quiet: show no progress.
+
+    Returns:
+        A summary with `peak_bytes`, `at_peak` and `collectives`, and no times. With a `memory_budget` in the
+        recipe, `out_of_memory` says whether the peak is over it.
+
+    Raises:
+        UsageError: if the recipe cannot be predicted.
+        RunFailed: if the model looks at its data.
     """
     recipe = train.as_recipe(recipe)
     try:
@@ -52,13 +59,9 @@ def dry_run(
         raise UsageError('Under tp, fp16 looks for overflow in data that a dry run lacks. Try "bf16".')
     require_splittable(workload, recipe, ranks)
     recipe = recipe.on(ranks, nodes, workload.batch_size)
-    if "dry_run" not in STRATEGIES[recipe.strategy].works_with:
+    if "dry_run" not in recipe.parallelism.works_with:
         raise UsageError(
             f'A dry run acts one rank, without data, and cannot predict "{recipe.strategy}". Measure a run.'
-        )
-    if recipe.strategy == "tables" and recipe.optimizer != "adamw":
-        raise UsageError(
-            "The size of a sparse gradient depends on data, which a dry run lacks. Measure a run."
         )
     # In a process of its own, because the pretend process group is global.
     run = launch(

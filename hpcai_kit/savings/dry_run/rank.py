@@ -18,10 +18,10 @@ from hpcai_kit.base.errors import UsageError
 from hpcai_kit.measure import torch_private
 from hpcai_kit.measure.meter import Meter
 from hpcai_kit.measure.summary import KINDS, Summary
-from hpcai_kit.training.batches import global_batches, pieces
+from hpcai_kit.training.batches import local_batches
 from hpcai_kit.training.model_setup import build_model
 from hpcai_kit.training.recipe import Recipe
-from hpcai_kit.training.strategies import STRATEGIES, replicate
+from hpcai_kit.training.strategies.replicated import DDP, Zero1
 from hpcai_kit.training.trainer import Trainer
 from hpcai_kit.workloads.definition import Workload, map_tensors
 
@@ -31,14 +31,15 @@ _NOTE = "Traced with the CPU's kernels, uncompiled. A GPU also holds its CUDA co
 
 def rehearse(workload: Workload, recipe: Recipe, ranks: int) -> Summary:
     torch_private.pretend_to_be_rank_zero(ranks)
-    strategy = STRATEGIES[recipe.strategy]
-    replicated = strategy.distribute is replicate and recipe.tp == 1  # under tp, no DDP is used
+    strategy = recipe.parallelism
+    # Under tp, no DDP is used. A strategy that puts only a part of the model under DDP runs without it.
+    replicated = type(strategy) in (DDP, Zero1) and recipe.tp == 1
     # DDP's gradients live in its buckets. Only those of earlier micro-batches are held beside them.
     in_buckets = replicated and recipe.accumulation == 1
     finds_unused = not workload.built_in
     acted = replace(recipe, strategy="single" if replicated else recipe.strategy, compile=False)
     try:
-        step, model, gradients, weighted = _one_step(workload, acted, ranks, in_buckets)
+        step, model, gradients, weighted = _one_step(workload, acted, in_buckets)
     except torch_private.needs_data() as error:
         raise UsageError(
             f"A dry run has shapes but no data, and this model or loss looks at its data ({error}). "
@@ -47,8 +48,7 @@ def rehearse(workload: Workload, recipe: Recipe, ranks: int) -> Summary:
     if replicated:
         step = _as_ddp(step, list(model.parameters()), gradients, list(model.buffers()), finds_unused)
         step = step if in_buckets else _holding(step, "gradients", sum(gradients))
-    if recipe.strategy == "tables":
-        dense = [_bytes(p) for name, p in model.named_parameters() if ".tables." not in name]
+    elif recipe.tp == 1 and (dense := [_bytes(parameter) for parameter in strategy.under_ddp(model)]):
         step = _sending(step, "all_reduce", _buckets(dense[::-1]))
     if weighted and ranks > 1:  # the loss and its weight
         step = _sending(step, "all_reduce", [8])
@@ -76,12 +76,11 @@ def rehearse(workload: Workload, recipe: Recipe, ranks: int) -> Summary:
 
 
 def _one_step(
-    workload: Workload, recipe: Recipe, ranks: int, in_buckets: bool
+    workload: Workload, recipe: Recipe, in_buckets: bool
 ) -> tuple[Summary, nn.Module, list[int], bool]:
     """Also gives the model, its gradients' bytes as they became ready, and whether its loss is weighted."""
-    first = next(global_batches(len(workload.data), workload.batch_size, seed=0))
-    share = pieces(first, 0, ranks // recipe.model_ranks, recipe.accumulation)
-    batches = [workload.collate([workload.data[i] for i in piece]) for piece in share]
+    loader, sizes = next(local_batches(workload, replace(recipe, workers=0), torch.device("cpu"), seed=0))
+    batches = [next(loader) for _ in sizes]
     fake = torch_private.fake_tensors()
     # Only the model is built on fake tensors: the device mesh needs real numbers.
     trainer = Trainer(
@@ -95,7 +94,6 @@ def _one_step(
         trainer.optimizer.step()  # makes the optimizer's state, far sooner than a whole step would
         trainer.optimizer.zero_grad(set_to_none=not in_buckets)
         meter = Meter(trainer.parallel, trainer.optimizer, memory_step=1)
-        sizes = [len(piece) for piece in share]
         meter.describe(parameters=trainer.whole_size)
         with meter.step(samples=sum(sizes)), _SeesTargets() as targets:
             trainer.step((map_tensors(fake.from_tensor, batch) for batch in batches), sizes)

@@ -1,4 +1,4 @@
-"""The ladder in one picture: what each rung needs, how long it takes, and that it learns the same."""
+"""The ladder in one picture: each configuration's memory, step time and loss."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from matplotlib.transforms import ScaledTranslation
 
 from hpcai_kit.base.units import byte_unit, format_bytes, number, time_unit
 from hpcai_kit.measure.compare import loss_gap
-from hpcai_kit.measure.describe import baseline, collect, hardware, share
+from hpcai_kit.measure.describe import baseline, collect, hardware, local_batch
 from hpcai_kit.measure.plots import look
 from hpcai_kit.measure.summary import KINDS, Summary
 
@@ -23,45 +23,57 @@ _STEP_COLOUR = "#56616B"
 
 @look.styled()
 def plot_savings(*runs: Any) -> Figure:
-    """Peak memory by kind, step time and loss curve of each run. The first is the baseline."""
-    rungs = collect(runs)
+    """Draw each run's peak memory by kind, step time and loss curve. The first is the baseline.
+
+    Args:
+        runs: runs, Meters or summaries: one, several, a list, or a dictionary by label.
+
+    Returns:
+        A matplotlib Figure, whose footnote says where the numbers came from.
+
+    Raises:
+        KitError: if the runs did not measure this.
+    """
+    summaries = collect(runs)
     panels = [(_draw_memory, 1.3)]
-    how, predicted = [], all(rung.source == "predicted" for rung in rungs)
-    if methods := sorted({rung.memory_method for rung in rungs if rung.memory_method}):
+    how, predicted = [], all(run.source == "predicted" for run in summaries)
+    if methods := sorted({run.memory_method for run in summaries if run.memory_method}):
         how.append(f"Memory: {' and '.join(methods)} on the fullest rank, by kind at the moment of the peak.")
-    if any(rung.step_s for rung in rungs):
+    if any(run.step_s for run in summaries):
         panels.append((_draw_time, 1.0))
         how += [] if predicted else ["Time: median step, with quartiles."]
-    if any(rung.loss for rung in rungs):
+    if any(run.loss for run in summaries):
         panels.append((_draw_loss, 1.0))
-    if len(batches := {rung.global_batch for rung in rungs if rung.global_batch}) == 1:
+    if len(batches := {run.global_batch for run in summaries if run.global_batch}) == 1:
         how.append(f"Global batch {batches.pop():,} throughout.")
 
-    size = 6.4 + 2.2 * len(panels), max(1.7 + 0.72 * len(rungs), 3.6)
-    figure = look.new_plot(size, "Predicted. " * predicted + _headline(rungs), rungs, how=" ".join(how))
+    size = 6.4 + 2.2 * len(panels), max(1.7 + 0.72 * len(summaries), 3.6)
+    figure = look.new_plot(
+        size, "Predicted. " * predicted + _headline(summaries), summaries, how=" ".join(how)
+    )
     grid = figure.subplots(1, len(panels), width_ratios=[width for _, width in panels], squeeze=False)
     for (draw, _), axes in zip(panels, grid[0], strict=True):
-        draw(axes, rungs)
-    _name_rungs(grid[0, 0], rungs)
+        draw(axes, summaries)
+    _label_rows(grid[0, 0], summaries)
     return figure
 
 
-def _headline(rungs: Sequence[Summary]) -> str:
-    base, findings = rungs[0], []
-    fitting = [rung for rung in rungs if rung.peak_bytes and not rung.out_of_memory]
+def _headline(summaries: Sequence[Summary]) -> str:
+    base, findings = summaries[0], []
+    fitting = [run for run in summaries if run.peak_bytes and not run.out_of_memory]
     if not fitting:
         return (
             "Every run ran out of memory"
-            if all(r.out_of_memory for r in rungs)
+            if all(r.out_of_memory for r in summaries)
             else "Memory was not measured"
         )
-    least = min(fitting, key=lambda rung: rung.peak_bytes or 0)
+    least = min(fitting, key=lambda run: run.peak_bytes or 0)
     needs = format_bytes(least.peak_bytes or 0)
     if base.out_of_memory:
         findings.append(
             f"“{look.short(base.label)}” runs out of memory; “{look.short(least.label)}” fits in {needs}"
         )
-    elif len(rungs) == 1 or not base.peak_bytes:
+    elif len(summaries) == 1 or not base.peak_bytes:
         findings.append(f"“{look.short(least.label)}” needs {needs} per rank")
     elif (ratio := base.peak_bytes / (least.peak_bytes or 1)) >= 1.05:
         findings.append(
@@ -70,10 +82,10 @@ def _headline(rungs: Sequence[Summary]) -> str:
     else:
         findings.append(f"No run needs clearly less memory than “{look.short(base.label)}”")
 
-    # A stand-in's time says nothing of the real thing, and with another batch a step is other work.
-    rivals = [r for r in rungs[1:] if r.step_s and not r.stand_in and r.global_batch == base.global_batch]
+    # An emulated time says nothing of the real thing, and with another batch a step is other work.
+    rivals = [r for r in summaries[1:] if r.step_s and not r.stand_in and r.global_batch == base.global_batch]
     if base.step_s and not base.stand_in and rivals:
-        fastest = min(rivals, key=lambda rung: rung.step_s or 0)
+        fastest = min(rivals, key=lambda run: run.step_s or 0)
         ratio = base.step_s / (fastest.step_s or 1)
         faster = f"“{look.short(fastest.label)}” is fastest, at {look.times(ratio)} the speed"
         findings.append(
@@ -102,31 +114,31 @@ def _say(axes: Axes, text: str, x: float, row: int, **style: Any) -> None:
     )
 
 
-def _name_rungs(axes: Axes, rungs: Sequence[Summary]) -> None:
-    mixed = len({rung.source for rung in rungs}) > 1
-    for row, rung in enumerate(rungs):
-        detail = f"{hardware(rung)}\n{share(rung)}"
+def _label_rows(axes: Axes, summaries: Sequence[Summary]) -> None:
+    mixed = len({run.source for run in summaries}) > 1
+    for row, run in enumerate(summaries):
+        detail = f"{hardware(run)}\n{local_batch(run)}"
         place: dict[str, Any] = {"xy": (0, row), "xycoords": ("axes fraction", "data"), "ha": "right"}
-        name = look.short(rung.label) + (f" ({rung.source})" if mixed else "")
+        name = look.short(run.label) + (f" ({run.source})" if mixed else "")
         axes.annotate(name, xytext=(-8, 7), textcoords="offset points", weight="bold", size=12, **place)
         axes.annotate(
             detail, xytext=(-8, 3), textcoords="offset points", va="top", size=9, color=look.MUTED, **place
         )
 
 
-def _draw_memory(axes: Axes, rungs: Sequence[Summary]) -> None:
-    budgets = {rung.budget_bytes for rung in rungs if rung.budget_bytes}
-    most = max([rung.peak_bytes or 0 for rung in rungs] + list(budgets))
-    unit, scale = byte_unit(most)
-    for row, rung in enumerate(rungs):
-        if rung.out_of_memory:
-            reach = (rung.budget_bytes or most or scale) / scale
+def _draw_memory(axes: Axes, summaries: Sequence[Summary]) -> None:
+    budgets = {run.budget_bytes for run in summaries if run.budget_bytes}
+    limit = max([run.peak_bytes or 0 for run in summaries] + list(budgets))
+    unit, scale = byte_unit(limit)
+    for row, run in enumerate(summaries):
+        if run.out_of_memory:
+            reach = (run.budget_bytes or limit or scale) / scale
             axes.barh(row, reach, _BAR, facecolor="#FBEBE0", edgecolor=look.RED, linestyle="--")
             _say(axes, "out of memory", 0, row, color=look.RED, weight="bold")
-        elif rung.peak_bytes is None:
+        elif run.peak_bytes is None:
             _say(
                 axes,
-                "could not run" if rung.failure else "not measured",
+                "could not run" if run.failure else "not measured",
                 0,
                 row,
                 color=look.MUTED,
@@ -135,69 +147,69 @@ def _draw_memory(axes: Axes, rungs: Sequence[Summary]) -> None:
         else:
             left = 0.0
             for kind in KINDS:
-                width = rung.at_peak.get(kind, 0) / scale
+                width = run.at_peak.get(kind, 0) / scale
                 axes.barh(row, width, _BAR, left, color=look.KIND_COLOURS[kind])
                 left += width
-            _say(axes, number(rung.peak_bytes / scale), rung.peak_bytes / scale, row, weight="bold")
+            _say(axes, number(run.peak_bytes / scale), run.peak_bytes / scale, row, weight="bold")
     key: list[Any] = list(look.swatches(look.KIND_COLOURS, look.KIND_NAMES, KINDS))
     for budget in sorted(budgets):
         key.append(
             axes.axvline(budget / scale, color=look.RED, lw=1.2, label=f"budget, {format_bytes(budget)}")
         )
-    _rows(axes, len(rungs), 1.16 * most / scale)
+    _rows(axes, len(summaries), 1.16 * limit / scale)
     axes.set(title="Peak memory per rank", xlabel=unit)
     _key(axes, key, 2)
 
 
-def _draw_time(axes: Axes, rungs: Sequence[Summary]) -> None:
-    most = max(max([rung.step_s or 0, *(rung.step_s_spread or [])]) for rung in rungs)
-    unit, scale = time_unit(most)
-    for row, rung in enumerate(rungs):
-        if rung.step_s is None:
+def _draw_time(axes: Axes, summaries: Sequence[Summary]) -> None:
+    limit = max(max([run.step_s or 0, *(run.step_s_spread or [])]) for run in summaries)
+    unit, scale = time_unit(limit)
+    for row, run in enumerate(summaries):
+        if run.step_s is None:
             _say(
                 axes,
-                "did not run" if rung.out_of_memory or rung.failure else "not timed",
+                "did not run" if run.out_of_memory or run.failure else "not timed",
                 0,
                 row,
                 color=look.MUTED,
                 style="italic",
             )
             continue
-        waiting = min(rung.phase_s.get("communication", 0), rung.step_s)
-        parts = (0, rung.step_s - waiting, _STEP_COLOUR), (rung.step_s - waiting, waiting, look.RED)
+        waiting = min(run.phase_s.get("communication", 0), run.step_s)
+        parts = (0, run.step_s - waiting, _STEP_COLOUR), (run.step_s - waiting, waiting, look.RED)
         for left, width, colour in parts:
             paint: dict[str, Any] = {"color": colour}
-            if rung.stand_in:
-                paint = {"facecolor": "white", "edgecolor": colour, "hatch": look.STAND_IN_HATCH}
+            if run.stand_in:
+                paint = {"facecolor": "white", "edgecolor": colour, "hatch": look.EMULATED_HATCH}
             if width:
                 axes.barh(row, width / scale, _BAR, left / scale, **paint)
-        low, high = rung.step_s_spread or (rung.step_s, rung.step_s)
-        if rung.source != "predicted":
+        low, high = run.step_s_spread or (run.step_s, run.step_s)
+        if run.source != "predicted":
             axes.plot([low / scale, high / scale], [row, row], color=look.INK, lw=1.3, marker="|", ms=7)
-        ink = look.MUTED if rung.stand_in else look.INK
-        _say(axes, number(rung.step_s / scale), high / scale, row, weight="bold", color=ink)
-    _rows(axes, len(rungs), 1.22 * most / scale)
+        ink = look.MUTED if run.stand_in else look.INK
+        _say(axes, number(run.step_s / scale), high / scale, row, weight="bold", color=ink)
+    _rows(axes, len(summaries), 1.22 * limit / scale)
     axes.set(title="Time per step", xlabel=unit)
     key = [Patch(color=_STEP_COLOUR, label="work")]
-    if any(rung.phase_s.get("communication") for rung in rungs):
+    if any(run.phase_s.get("communication") for run in summaries):
         key.append(Patch(color=look.RED, label="exposed communication"))
-    if any(rung.stand_in and rung.step_s for rung in rungs):
+    if any(run.stand_in and run.step_s for run in summaries):
         hatched: dict[str, Any] = {
             "facecolor": "white",
             "edgecolor": _STEP_COLOUR,
-            "hatch": look.STAND_IN_HATCH,
+            "hatch": look.EMULATED_HATCH,
         }
         key.append(Patch(label="not the real speed", **hatched))
     _key(axes, key, 1)
 
 
-def _draw_loss(axes: Axes, rungs: Sequence[Summary]) -> None:
+def _draw_loss(axes: Axes, summaries: Sequence[Summary]) -> None:
     """Each curve is thinner than the one below it, so that curves which coincide can all be seen."""
-    curves = [rung for rung in rungs if rung.loss]
+    curves = [run for run in summaries if run.loss]
     colours = cycle(["#D0D0D0", look.SKY, look.ORANGE, look.BLUE, look.PINK, look.GREEN])
-    for index, rung in enumerate(curves):
+    for index, run in enumerate(curves):
         above = len(curves) - 1 - index
-        losses = [math.nan if loss is None else loss for loss in rung.loss]
+        losses = [math.nan if loss is None else loss for loss in run.loss]
         colour = next(colours) if above else look.INK
         width = 1 + above * min(2.5, 11 / len(curves))
         marker = "o" if len(losses) == 1 else None
@@ -207,7 +219,7 @@ def _draw_loss(axes: Axes, rungs: Sequence[Summary]) -> None:
             color=colour,
             lw=width,
             marker=marker,
-            label=look.short(rung.label, 24),
+            label=look.short(run.label, 24),
         )
     axes.set(title=_loss_title(loss_gap(curves)), xlabel="step", ylabel="loss")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))

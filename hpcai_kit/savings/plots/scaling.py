@@ -17,7 +17,17 @@ _TITLES = {"strong": "Strong scaling: the same global batch", "weak": "Weak scal
 
 @look.styled()
 def plot_scaling(*runs: Any) -> Figure:
-    """Strong and weak scaling. Runs with the same number of ranks are repeats, and give the spread."""
+    """Draw strong and weak scaling. Runs with the same number of ranks are repeats, and give the spread.
+
+    Args:
+        runs: runs, Meters or summaries: one, several, a list, or a dictionary by label.
+
+    Returns:
+        A matplotlib Figure, whose footnote says where the numbers came from.
+
+    Raises:
+        KitError: if the runs did not measure this.
+    """
     shown = collect(runs)
     curves = scaling_curves(shown)
     points = [point for curve in curves.values() for point in curve]

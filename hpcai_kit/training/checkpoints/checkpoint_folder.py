@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, get_origin
 
 from hpcai_kit.base.errors import DiskFull, UsageError
-from hpcai_kit.base.files import read_json
+from hpcai_kit.base.files import read_json, require_format
 from hpcai_kit.records import to_json
 
 FORMAT = 2
@@ -55,10 +55,7 @@ def read_manifest(checkpoint: Path) -> Manifest:
     stored = read_json(checkpoint / MANIFEST) if (checkpoint / MANIFEST).is_file() else None
     if not isinstance(stored, dict) or "format" not in stored:
         raise damaged(f"it has no readable {MANIFEST}, or hk.train did not write it")
-    if stored["format"] not in (1, FORMAT):
-        raise UsageError(
-            f"{checkpoint} has format {stored['format']}, and this hpcai-kit reads up to {FORMAT}."
-        )
+    require_format(stored["format"], FORMAT, checkpoint)
     stored.setdefault("origin", {})
     for field in fields(Manifest):
         if not isinstance(stored.get(field.name), get_origin(field.type) or field.type):  # type: ignore[arg-type]

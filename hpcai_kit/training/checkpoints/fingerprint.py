@@ -13,14 +13,14 @@ from hpcai_kit.training.checkpoints.random_state import keeping_random_state
 from hpcai_kit.training.model_setup import seed_everything
 from hpcai_kit.workloads import Workload
 
-MOST_SAMPLES, MOST_SECONDS = 4096, 1.0
+MAX_SAMPLES, MAX_SECONDS = 4096, 1.0
 _SUMS = 128
 _STRIDE = 2**61 - 1  # a prime, so its multiples reach every sample, spread over the whole data set
 
 
 def fingerprint(workload: Workload) -> dict[str, Any] | None:
     """Of as many samples as can be read in a second. None for data that differs each time it is read."""
-    found = _read(workload, min(len(workload.data), MOST_SAMPLES), MOST_SECONDS)
+    found = _read(workload, min(len(workload.data), MAX_SAMPLES), MAX_SECONDS)
     return found if matches(workload, found) else None
 
 

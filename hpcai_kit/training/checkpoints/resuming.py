@@ -175,7 +175,7 @@ class Checkpoints:
         self._origin |= manifest.origin
 
         # Where no saved state fits, draw new random numbers, not those of the first steps again.
-        seed_everything(hash((self.seed, trainer.steps_done, trainer.share)) % 2**32)
+        seed_everything(hash((self.seed, trainer.steps_done, trainer.dp_rank)) % 2**32)
         set_random_state({name.partition(".")[2]: value for name, value in tensors["random"].items()})
 
         if trainer.rank == 0:

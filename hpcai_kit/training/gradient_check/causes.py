@@ -129,7 +129,7 @@ def _wrong_samples(evidence: Evidence) -> Finding | None:
     if len(shares) > 1 and all(share == shares[0] for share in shares):
         return (
             "same_samples",
-            "Every rank saw the same samples, so the extra ranks add nothing. Give each its own share.",
+            "Every rank saw the same samples, so the extra ranks add nothing. Give each its own local batch.",
         )
     seen = Counter(sample for share in shares for sample in share)
     dropped, repeated = evidence.samples - len(seen), sum(count > 1 for count in seen.values())
@@ -240,8 +240,8 @@ def _wrong_average(evidence: Evidence) -> Finding | None:
             finding = (
                 "uneven_batches",
                 (
-                    f"Uneven batches are misweighted: shares of {min(sizes)} and {max(sizes)} samples count "
-                    "equally in a mean of means. Weight each loss by its share of the samples."
+                    f"Uneven batches are misweighted: those of {min(sizes)} and {max(sizes)} samples count "
+                    "equally in a mean of means. Weight each loss by its number of samples."
                 ),
             )
         elif scale := evidence.multiple(found, evidence.gradients_of(parts[0])):

@@ -28,14 +28,25 @@ def compare_gradients(
     tolerance: float = 1e-4,
     **options: Any,
 ) -> Comparison:
-    """Run `backward(model, batch)` on every rank, and compare the gradients it leaves with one process's.
+    """Compare the gradients of a parallel backward pass with those of one process.
 
-    Each rank is given a new model and the whole global batch. It takes its own share of the batch, and stops
-    before `optimizer.step()`. It may wrap or shard the model; if it builds another, it returns that one.
+    Args:
+        backward: `backward(model, batch)` runs on every rank, with a new model and the whole global batch. It
+            takes its local batch, and stops before `optimizer.step()`. It may wrap or shard the model; if it
+            builds another, it returns that one.
+        workload: gives the model, the batch and the reference loss.
+        batch_size: replaces the workload's.
+        same_weights: False gives each rank different initial weights, so that `backward` must copy rank 0's.
+        tolerance: the relative error allowed in each parameter's gradient. 16-bit arithmetic needs about
+            0.05.
+        ranks, options: as for `hk.launch`. The ranks use the CPU unless `device=` says otherwise.
 
-    same_weights: False gives each rank different initial weights, so that `backward` must share rank 0's.
-    tolerance: the relative error allowed in each parameter's gradient. 16-bit arithmetic needs about 0.05.
-    options: as for `hk.launch`. The ranks use the CPU unless `device=` says otherwise.
+    Returns:
+        A comparison that is true if they match. It has `.cause`, `.message` and `.error`.
+
+    Raises:
+        UsageError: if the request cannot work. Nothing is started.
+        RunFailed: if a run fails.
     """
     if not callable(backward) or not isinstance(workload, Workload):
         raise UsageError(

@@ -7,7 +7,7 @@ from typing import Any
 
 from hpcai_kit.base.errors import UsageError
 from hpcai_kit.launcher.placement import SiteName
-from hpcai_kit.launcher.runs import Run, launch
+from hpcai_kit.launcher.runs import Run, launch_on
 from hpcai_kit.measure.summary import Summary
 from hpcai_kit.training import Recipe, sizing
 from hpcai_kit.training.checkpoints import state, weights_file
@@ -28,9 +28,17 @@ class Predictions:
 
 
 def export(checkpoints: str | os.PathLike[str], file: str | os.PathLike[str]) -> Path:
-    """Write the newest checkpoint's weights as one plain state dict, which loads without the kit.
+    """Write a checkpoint's weights as one plain state dict, which loads without the kit.
 
-    A `file` that ends in .safetensors has that format. Any other has `torch.save`'s.
+    Args:
+        checkpoints: a folder of checkpoints, for its newest, or one checkpoint in it.
+        file: has the safetensors format if its name ends so, and otherwise `torch.save`'s.
+
+    Returns:
+        The file's path.
+
+    Raises:
+        UsageError: if the checkpoint is missing, damaged or another user's.
     """
     target = writable(file)
     weights_file.write_weights(state.read_weights(Path(checkpoints).expanduser()), target)
@@ -53,14 +61,26 @@ def predict(
     time: str | None = None,
     quiet: bool = False,
 ) -> Predictions:
-    """Run the workload's model on every sample of `data`, by default its held-out data, on many ranks.
+    """Run a workload's model on every sample of a data set, on many ranks.
 
-    `weights` is a state dict, a file of one, or a folder of checkpoints. `forward(model, batch)` gives a
-    batch's predictions. `recipe` sets the precision, and "fsdp" shards a model that is too large for one
-    device. `batch_size` is the global batch. The other arguments are `hk.launch`'s.
+    Args:
+        workload: an `hk.Workload`, or the name of a built-in one.
+        weights: a state dict, a file of one, or a folder of checkpoints.
+        data: by default the workload's held-out data.
+        forward: `forward(model, batch)` gives a batch's predictions.
+        recipe: sets the precision. "fsdp" shards a model that is too large for one device.
+        batch_size: the global batch.
+        ranks, nodes, site, backend, device, time, quiet: as for `hk.launch`.
+
+    Returns:
+        `.values` in the order of `data`, with the `.summary` and the `.run`.
+
+    Raises:
+        UsageError: if the request cannot work. Nothing is started.
+        RunFailed: if a run fails.
     """
     recipe = as_recipe(recipe)
-    if recipe.strategy == "dp":
+    if recipe.parallelism.one_process:
         raise UsageError('Inference uses a rank for each device, not "dp". Leave the strategy out.')
     where = place_recipe(recipe, ranks, nodes, site, device)
     where.backend(backend)
@@ -93,13 +113,10 @@ def predict(
 
     if not callable(forward):
         raise UsageError("forward= takes a function of the model and a batch.")
-    run = launch(
+    run = launch_on(
+        where,
         predict_rank,
         Inference(workload, source, recipe, forward),
-        ranks=where.ranks,
-        nodes=where.nodes,
-        site=where.site,
-        device=where.device,
         backend=backend,
         time=time,
         name="inference",

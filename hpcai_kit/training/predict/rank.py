@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from hpcai_kit import launcher
 from hpcai_kit.base.errors import UsageError
 from hpcai_kit.measure.meter import Meter
-from hpcai_kit.training.batches import load, split
+from hpcai_kit.training.batches import inference_batches, load
 from hpcai_kit.training.checkpoints import state, weights_file
 from hpcai_kit.training.model_setup import build_model
 from hpcai_kit.training.parallelize import parallelize
-from hpcai_kit.training.precision import autocast, precision_stand_in, stand_in_label
+from hpcai_kit.training.precision import autocast, emulation_label, precision_stand_in
 from hpcai_kit.training.probe import unshardable_blocks
 from hpcai_kit.training.recipe import Recipe
 from hpcai_kit.workloads import Batch, Workload
@@ -51,13 +51,11 @@ def predict_rank(job: Inference) -> list[Any]:
     """This rank's predictions, batch by batch, on the CPU."""
     workload, recipe, device = job.workload, job.recipe, launcher.device()
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    samples = list(range(len(workload.data)))
-    rounds = -(-len(samples) // workload.batch_size)
-    share, shares = recipe.share_of(rank, ranks)
-    pieces = split(split(samples, shares)[share], rounds)
-    pieces = [pieces[0], *pieces]  # the first is done twice: once to warm up and to watch the memory
+    dp_rank, dp_size = recipe.data_parallel_rank(rank, ranks)
+    mine = inference_batches(len(workload.data), dp_rank, dp_size, -(-workload.batch_size // dp_size))
+    mine = [mine[0], *mine]  # the first is done twice: once to warm up and to watch the memory
     # A sharded forward pass is a collective. A rank with nothing left joins in, and drops its result.
-    batches = load(workload, [piece or [0] for piece in pieces], device, recipe.workers, seed=share)
+    batches = load(workload, [indices or [0] for indices in mine], device, recipe.workers, seed=dp_rank)
 
     model = build_model(replace(workload, loss=job.forward), recipe, seed=0).eval()
     state.load_weights(
@@ -68,20 +66,20 @@ def predict_rank(job: Inference) -> list[Any]:
         outside = unshardable_blocks(replace(workload, loss=job.forward), model, 1)
     caller = parallelize(model, workload, recipe, device, unshardable=outside)
 
-    meter = Meter(caller, steps=len(pieces), warmup=1, memory_step=1, budget=recipe.budget_bytes)
+    meter = Meter(caller, steps=len(mine), warmup=1, memory_step=1, budget=recipe.budget_bytes)
     meter.describe(
         label="inference",
         workload=workload.name,
         recipe=asdict(recipe),
         model_ranks=recipe.model_ranks,
-        stand_in=stand_in_label(recipe.precision, device),
+        stand_in=emulation_label(recipe.precision, device),
     )
     kept = []
     with precision_stand_in(recipe.precision):
-        for number, piece in enumerate(pieces):
-            with meter.step(samples=len(piece)), autocast(recipe.precision, device):
-                output = _to_cpu(caller(job.forward, next(batches)), len(piece) or 1)
-            kept += [output] if piece and number and recipe.speaks_for_share(rank, ranks) else []
+        for number, indices in enumerate(mine):
+            with meter.step(samples=len(indices)), autocast(recipe.precision, device):
+                output = _to_cpu(caller(job.forward, next(batches)), len(indices) or 1)
+            kept += [output] if indices and number and recipe.is_first_in_model_group(rank, ranks) else []
     return kept
 
 

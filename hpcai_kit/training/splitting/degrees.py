@@ -15,9 +15,9 @@ from hpcai_kit.workloads.gpt import GPT
 
 def make_mesh(recipe: Recipe, device: torch.device) -> DeviceMesh:
     """Tensor groups talk the most, so they are neighbouring ranks, which share a node. Stages talk least."""
-    shares = dist.get_world_size() // recipe.model_ranks
-    shards = recipe.shard_ranks or (shares if recipe.sharded else 1)
-    shape = (recipe.pp, shares // shards, shards, recipe.tp)
+    dp_size = dist.get_world_size() // recipe.model_ranks
+    shards = recipe.shard_ranks or (dp_size if recipe.sharded else 1)
+    shape = (recipe.pp, dp_size // shards, shards, recipe.tp)
     return init_device_mesh(device.type, shape, mesh_dim_names=("pp", "replicate", "shard", "tp"))
 
 

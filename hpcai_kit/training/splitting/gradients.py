@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from hpcai_kit.measure.torch_private import SkipsStepsOnDevice, skips_steps_on_device
+from hpcai_kit.training.clipping import clip_over_ranks
 from hpcai_kit.training.recipe import Recipe
 from hpcai_kit.training.splitting.layers import seeing_some_tokens
 
@@ -44,19 +45,8 @@ class SplitGradients(SkipsStepsOnDevice):
         # DDP cannot wrap DTensors and leave them so. This is its all-reduce, without the overlap.
         if mesh is not None and not recipe.sharded and (copies := mesh["replicate"].size()) > 1:
             _add_up(list(self.model.parameters()), mesh.get_group("replicate"), divisor=copies)
-        if recipe.clip is not None or scaler.is_enabled():
-            self._unscale_and_clip(scaler)
-
-    def _unscale_and_clip(self, scaler: torch.GradScaler) -> None:
         parameters = [p for p in self.model.parameters() if p.grad is not None]
-        scale = scaler.scale(torch.ones((), device=parameters[0].device))
-        squares = [(_local(p.grad).norm() / scale) ** 2 / self._copies(p) for p in parameters]
-        total = torch.stack(squares).sum()
-        dist.all_reduce(total)
-        # Where one rank has overflowed, this is NaN on all, so that all of them skip the step.
-        factor = ((self.recipe.clip or math.inf) / (total.sqrt() + 1e-6)).clamp(max=1) + 0 * total
-        for parameter in parameters:
-            _local(parameter.grad).mul_(factor)
+        clip_over_ranks([(_local(p.grad), self._copies(p)) for p in parameters], scaler, recipe.clip)
         scaler.unscale_(self)  # type: ignore[arg-type]
 
     def _copies(self, parameter: Tensor) -> float:

@@ -9,24 +9,39 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hpcai_kit.base.errors import UsageError
-from hpcai_kit.training.strategies.parts import Parts
+from hpcai_kit.base.errors import Refused, UsageError
+from hpcai_kit.training.strategies.base import Parts, Strategy
 from hpcai_kit.workloads.definition import Batch, map_tensors
 
-STAND_IN = "threads play the GPUs of nn.DataParallel"
 Loss = Callable[[nn.Module, Batch], Any]  # gives a mean, or a mean and its weight
 Gradients = tuple[Tensor | None, ...]
 
 
-def distribute(parts: Parts) -> nn.Module:
-    caller, devices = parts.on_device(), parts.devices
-    if devices == 1:
-        return caller
-    if parts.device.type == "cpu":
-        return OnThreads(caller, devices)
-    if devices > torch.cuda.device_count():
-        raise UsageError(f'"dp" needs {devices} GPUs, and its replicas cannot share one. Use "ddp".')
-    return OnGpus(caller, list(range(devices)))
+class DP(Strategy):
+    label = "DP"
+    works_with = frozenset({"mpi4py", "any model"})  # it copies the model in each step, so cannot compile it
+    one_process = True
+    zero_stage = None
+
+    def usable_devices(self, devices: int, nodes: int) -> int:
+        return devices // nodes
+
+    def arrange(self, devices: int, nodes: int, shard_ranks: int | None) -> None:
+        if nodes > 1:
+            raise UsageError('"dp" is one process, so it cannot span nodes. Use "ddp".')
+
+    def distribute(self, parts: Parts) -> nn.Module:
+        caller, devices = parts.on_device(), parts.devices
+        if devices == 1:
+            return caller
+        if parts.device.type == "cpu":
+            return OnThreads(caller, devices)
+        if devices > torch.cuda.device_count():
+            raise Refused(f'"dp" needs {devices} GPUs, and its replicas cannot share one. Use "ddp".')
+        return OnGpus(caller, list(range(devices)))
+
+    def emulation(self, device: torch.device, devices: int) -> str | None:
+        return "threads emulate the GPUs of nn.DataParallel" if devices > 1 and device.type == "cpu" else None
 
 
 def count_samples(batch: Batch) -> int:

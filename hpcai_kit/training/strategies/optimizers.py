@@ -1,6 +1,5 @@
-"""From gradients to new weights: clipping, and the optimizers that the strategies use."""
+"""The optimizers that the strategies use."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,12 +7,10 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
-from hpcai_kit.dlrm.lazy_adamw import LazyAdamW, listed_values
 from hpcai_kit.measure.torch_private import SkipsStepsOnDevice, TakesMixedDtypes
+from hpcai_kit.training.clipping import listed_values
 
 Parameters = list[nn.Parameter]
-Make = Callable[[Parameters, str, float, DeviceMesh | None], Optimizer]  # the name is the recipe's
-Clip = Callable[[nn.Module, Optimizer, torch.GradScaler, float | None], None]
 _KINDS: dict[str, Any] = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
 
 
@@ -35,21 +32,12 @@ class UnfusedSGD(SkipsStepsOnDevice, torch.optim.SGD):
             gradient.copy_(torch.where(overflowed > 0, 0, gradient if scale is None else gradient / scale))
 
 
-def unscale_and_clip(
-    model: nn.Module, optimizer: Optimizer, scaler: torch.GradScaler, most: float | None
-) -> None:
-    if most is not None:
-        scaler.unscale_(optimizer)
-        # FSDP's gradients are DTensors, so this is the norm of the whole gradient, not of a shard.
-        nn.utils.clip_grad_norm_(model.parameters(), most)
-
-
 def can_fuse(parameters: Parameters) -> bool:
     """The fused kernels take no complex numbers, and walk through memory without looking at strides."""
     return all(parameter.is_floating_point() and parameter.is_contiguous() for parameter in parameters)
 
 
-def fastest(parameters: Parameters, name: str, lr: float, mesh: DeviceMesh | None) -> Optimizer:
+def fastest(parameters: Parameters, name: str, lr: float) -> Optimizer:
     """If fused, one kernel updates all parameters, makes no temporaries, and can skip a step by itself."""
     by_mesh: dict[DeviceMesh | None, Parameters] = {}  # one kernel cannot take tensors of two
     for parameter in parameters:
@@ -61,15 +49,9 @@ def fastest(parameters: Parameters, name: str, lr: float, mesh: DeviceMesh | Non
     return optimizer
 
 
-def sparse(parameters: Parameters, name: str, lr: float, mesh: DeviceMesh | None) -> Optimizer:
-    """For placed tables. Their gradients are sparse, except under AdamW, which always moves every row."""
-    if name == "adamw":
-        return fastest(parameters, name, lr, mesh)
-    return (LazyAdamW if name == "lazy_adamw" else UnfusedSGD)(parameters, lr=lr)
-
-
-def zero1(parameters: Parameters, name: str, lr: float, mesh: DeviceMesh | None) -> Optimizer:
-    """Each rank keeps the state of some parameters, updates those, and sends them to the others."""
+def zero1(
+    parameters: Parameters, name: str, lr: float, group: torch.distributed.ProcessGroup | None
+) -> Optimizer:
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     class Zero1(TakesMixedDtypes, ZeroRedundancyOptimizer):
@@ -79,7 +61,6 @@ def zero1(parameters: Parameters, name: str, lr: float, mesh: DeviceMesh | None)
         def tell_inner_optimizer(self, *_: Any) -> None:
             vars(self.optim).update(self.loss_scaling())
 
-    group = None if mesh is None else mesh.get_group("replicate")
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     if not can_fuse(parameters):
         return Zero1(trained, _KINDS[name], group, lr=lr)

@@ -5,7 +5,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import hpcai_kit as hk
-from hpcai_kit.course.pictures.lesson_10 import ladder_on_paper, planned_rungs
+from hpcai_kit.course.pictures.lesson_10 import ladder_on_paper, planned_ladder
 
 
 def test_workload(examine):
@@ -73,9 +73,9 @@ def test_the_ladder_on_paper_counts_as_the_lesson_does():
 
 
 def test_the_predicted_ladder_bears_out_the_lesson():
-    one, ddp, fsdp, bf16, top = rungs = planned_rungs("gpt2-xl", global_batch=8, node_gbps=400)
+    one, ddp, fsdp, bf16, top = rungs = planned_ladder("gpt2-xl", global_batch=8, node_gbps=400)
     assert {rung.source for rung in rungs} == {"predicted"} and (top.ranks, top.nodes) == (8, 2)
     assert one.peak_bytes > ddp.peak_bytes > fsdp.peak_bytes > bf16.peak_bytes > top.peak_bytes
     assert 4 < one.step_s / ddp.step_s < 8 and 4 < fsdp.step_s / bf16.step_s < 16 and bf16.step_s < top.step_s
-    too_large = planned_rungs("gpt3-6.7b", global_batch=8, node_gbps=400)
+    too_large = planned_ladder("gpt3-6.7b", global_batch=8, node_gbps=400)
     assert [rung.step_s is None for rung in too_large if rung.out_of_memory] == [True, True]

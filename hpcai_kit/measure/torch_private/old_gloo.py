@@ -1,7 +1,7 @@
-"""A mend for older releases of torch, in which Gloo's reduce-scatter adds up whatever `op` asks for.
+"""A fix for older releases of torch, in which Gloo's reduce-scatter adds up whatever `op` asks for.
 
 FSDP asks for the mean, so on CPU ranks its gradients would silently be too large by the number of ranks.
-2.8 has the fault and 2.13 does not. The mend gives the right mean with the fault or without it.
+2.8 has the fault and 2.13 does not. The fix gives the right mean with the fault or without it.
 """
 
 import functools
@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 
-def mend_reduce_scatter() -> None:
+def fix_reduce_scatter() -> None:
     if torch.__version__ < "2.13":  # torch compares this as a version, not as text
         for name in ("reduce_scatter", "reduce_scatter_tensor"):
             setattr(dist, name, _heeding_op(getattr(dist, name)))
@@ -23,7 +23,7 @@ def _heeding_op(collective: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(collective)
 
     @functools.wraps(collective)
-    def mended(*args: Any, **kwargs: Any) -> Any:
+    def fixed(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         output, op, group = given["output"], given.get("op", dist.ReduceOp.SUM), given.get("group")
         if op == dist.ReduceOp.SUM or not _over_gloo(output, group):
@@ -36,7 +36,7 @@ def _heeding_op(collective: Callable[..., Any]) -> Callable[..., Any]:
         output.div_(dist.get_world_size(group))
         return work
 
-    return mended
+    return fixed
 
 
 def _over_gloo(tensor: torch.Tensor, group: Any) -> bool:

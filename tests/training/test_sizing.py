@@ -66,7 +66,7 @@ def test_a_model_that_is_given_by_name_has_the_size_of_its_saved_weights(tmp_pat
     ],
 )
 def test_the_ladder_has_what_the_gpu_supports(gpu, ranks, after_fsdp):
-    rungs = ladder.standard_rungs(Placement(Site("cluster", "slurm"), ranks, 1, "cuda"), gpu)
+    rungs = ladder.standard_recipes(Placement(Site("cluster", "slurm"), ranks, 1, "cuda"), gpu)
     assert list(rungs)[list(rungs).index("FSDP") + 1 :] == after_fsdp
     last = rungs["+ checkpointing"]
     assert (last.precision, last.tf32, last.compile) == (gpu.half, gpu.tf32, True)

@@ -6,9 +6,9 @@ from pathlib import Path
 from nbformat import NotebookNode
 
 from hpcai_kit.base.errors import UsageError
-from hpcai_kit.course import notebook_files
-from hpcai_kit.course.command import for_each_lesson
 from hpcai_kit.course.tasks import BLANK
+from tools import notebook_files
+from tools.command import for_each_lesson
 
 _MARKER = re.compile(r"#+ *(BEGIN SOLUTION|END SOLUTION|STARTER)\s*$", re.MULTILINE | re.IGNORECASE)
 _BLOCK = re.compile(
@@ -23,7 +23,7 @@ _BLOCK = re.compile(
 def _replacement(block: re.Match[str]) -> str:
     if _MARKER.search(block["answer"] + (block["starter"] or "")):
         raise UsageError(f"A '### BEGIN SOLUTION' has no '### END SOLUTION':\n{block[0]}")
-    if block["starter"]:  # commented-out code that the learner is to mend
+    if block["starter"]:  # commented-out code that the learner is to fix
         return re.sub(r"^( *)# ?", r"\1", block["starter"], flags=re.MULTILINE).rstrip()
     return f'{block["indent"]}raise NotImplementedError("{BLANK}")'
 

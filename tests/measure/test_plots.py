@@ -9,7 +9,6 @@ from matplotlib.text import Text
 
 import hpcai_kit as hk
 from hpcai_kit.measure.summary import Summary
-from hpcai_kit.measure.table import html_table, text_table
 
 MIB = 2**20
 HOSTILE = r"<b>$\nonsense{$ & co"
@@ -123,7 +122,8 @@ def test_nothing_to_draw_is_an_error_and_no_empty_picture(plot, nothing):
 
 def test_tables_mark_what_is_missing_and_escape_labels():
     runs = [rung(HOSTILE, 100, 0.4, stand_in="slow"), Summary("big", out_of_memory=True)]
-    header, _, first, second, *footnotes = text_table(runs).splitlines()
+    header, _, first, second, *footnotes = repr(hk.table(runs)).splitlines()
     assert "MFU" not in header and "400 ms*" in first and "out of memory" in second and "–" in second
     assert footnotes[0] == "Measured on CPU."
-    assert "<b>" not in html_table(runs) and "&lt;b&gt;" in html_table(runs)
+    html = hk.table(runs)._repr_html_()
+    assert "<b>" not in html and "&lt;b&gt;" in html

@@ -13,8 +13,8 @@ from html import escape
 from pathlib import Path
 
 from hpcai_kit.base.errors import KitError, UsageError
-from hpcai_kit.course import notebook_files
-from hpcai_kit.course.command import for_each_lesson
+from tools import notebook_files
+from tools.command import for_each_lesson
 
 MARP_VERSION = "4.5.1"
 _IMAGE = re.compile(r"!\[([^\]]*)\]\(([^)\s]+)\)")

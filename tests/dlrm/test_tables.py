@@ -17,7 +17,7 @@ from hpcai_kit.base.errors import UsageError
 from hpcai_kit.dlrm import model as dlrm
 from hpcai_kit.dlrm.lazy_adamw import LazyAdamW
 from hpcai_kit.dlrm.tables import assign, place_tables
-from hpcai_kit.training.batches import global_batches, load, pieces
+from hpcai_kit.training.batches import global_batches, load, micro_batches
 from hpcai_kit.training.checkpoints import state
 from hpcai_kit.training.checkpoints.resuming import Checkpoints, newest_checkpoint
 from hpcai_kit.training.checkpoints.save_timer import Saving
@@ -69,7 +69,7 @@ def trainer_for(workload, strategy="tables", **options):
 
 def take_steps(trainer, steps):
     for indices in batches(trainer.workload, steps, trainer.steps_done):
-        share = pieces(indices, trainer.rank, trainer.ranks, trainer.recipe.accumulation)
+        share = micro_batches(indices, trainer.rank, trainer.ranks, trainer.recipe.accumulation)
         loss = trainer.step(load(trainer.workload, share, hk.device(), 0, 0), [len(piece) for piece in share])
     return loss
 

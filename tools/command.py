@@ -1,4 +1,4 @@
-"""The command line that the three `python -m hpcai_kit.course.<tool> [lessons]` share."""
+"""The command line that the three `python -m tools.<tool> [lessons]` share."""
 
 import argparse
 import sys

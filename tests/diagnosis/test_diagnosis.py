@@ -18,7 +18,7 @@ from hpcai_kit.base.files import append_event
 from hpcai_kit.diagnosis.findings import CAUSES
 from hpcai_kit.measure import telemetry
 from hpcai_kit.records import Outcome, RunInfo, RunRecord
-from tests.nvml_stand_in import Device, Library
+from tests.nvml_mock import Device, Library
 
 BEGAN = 1_000_000.0
 

@@ -22,7 +22,7 @@ from hpcai_kit.benchmark.report import DeviceRow, Repeat, Report, Spread
 from hpcai_kit.cli import app
 from hpcai_kit.measure import telemetry
 from hpcai_kit.records import RunRecord, emit
-from tests.nvml_stand_in import Device, Library
+from tests.nvml_mock import Device, Library
 
 BASE = Report(
     "a",

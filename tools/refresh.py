@@ -10,8 +10,8 @@ from typing import Any
 from nbformat import NotebookNode
 
 from hpcai_kit.base.errors import KitError
-from hpcai_kit.course import notebook_files
-from hpcai_kit.course.command import for_each_lesson
+from tools import notebook_files
+from tools.command import for_each_lesson
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 STILLS = {"image/png", "image/svg+xml", "text/html"}

@@ -1,0 +1,1 @@
+from tests.models import conv_net, llama  # noqa: F401

@@ -1,0 +1,1 @@
+"""Tools that only contributors run. They are not in the wheel."""
