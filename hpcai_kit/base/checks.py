@@ -22,11 +22,11 @@ def optional_count(name: str, value: Any, least: int = 1) -> int | None:
     return None if value is None else require_count(name, value, least)
 
 
-def require_amount(name: str, value: Any, least: float = 0, limit: float = math.inf) -> None:
-    """A finite number above zero."""
+def require_amount(name: str, value: Any, between: tuple[float, float] | None = None) -> None:
+    """A finite number: above zero, or else `between` two limits."""
     number: Any = value if isinstance(value, Real) and not isinstance(value, bool) else math.nan
-    if not (0 < number < math.inf and least <= number <= limit):
-        limits = "above zero" if limit == math.inf else f"from {least:g} to {limit:g}"
+    if not (between[0] <= number <= between[1] if between else 0 < number < math.inf):
+        limits = "from {:g} to {:g}".format(*between) if between else "above zero"
         raise UsageError(f"{name} must be a number {limits}, not {value!r:.60}.")
 
 

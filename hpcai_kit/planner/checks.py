@@ -10,7 +10,7 @@ def require_count(name: str, value: object, most: int = 10**9) -> None:
 
 
 def require_amount(name: str, value: object, least: float = 1e-9, most: float = 1e24) -> None:
-    checks.require_amount(f"`{name}`", value, least, most)
+    checks.require_amount(f"`{name}`", value, (least, most))
 
 
 def require_choice(name: str, value: object, choices: Collection[object]) -> None:

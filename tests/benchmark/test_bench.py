@@ -161,7 +161,7 @@ def test_figures_come_from_the_repeats():
         ("torch", {"software": {"torch": "2.8"}}),
         ("clip", {"settings": {"clip": 1.0}}),
         ("energy method", {"energy_method": "module"}),
-        ("stand-in", {"stand_in": "pretend"}),
+        ("emulated", {"stand_in": "pretend"}),
         ("warm-up", {"warmup_steps": 0}),
         ("repeats", {"repeats": BASE.repeats[:1]}),
         ("spread", {"repeats": [*BASE.repeats, Repeat(70)]}),

@@ -76,7 +76,7 @@ def test_every_form_reads_alike(tmp_path, data):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_file_is_refused_with_the_cause(tmp_path, monkeypatch, data, why):
-    monkeypatch.setattr(squad, "MOST_MIB", 1)
+    monkeypatch.setattr(squad, "MAX_MIB", 1)
     with pytest.raises(hk.UsageError, match=why):
         hk.workload("bert", data=saved(tmp_path, data))
 

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import shutil
 from pathlib import Path
 from urllib.parse import unquote
 from xml.etree import ElementTree
@@ -115,9 +116,10 @@ def test_stored_outputs_are_whole_and_portable(lesson):
 
 
 def test_the_stored_outputs_name_no_host():
-    outputs = cells(notebook("notebooks", LESSONS[0]), "code")
-    text = "".join(output.get("text", "") for cell in outputs for output in cell.outputs)
-    assert set(re.findall(r"rank \d+ of \d+.*? on ([\w.-]+)", text)) == {"my-computer"}
+    """The first lesson tabulates each rank's host, so it shows whether `make notebooks` hid the name."""
+    outputs = (output for cell in cells(notebook("notebooks", LESSONS[0]), "code") for output in cell.outputs)
+    (table,) = [html for o in outputs if "<th>host</th>" in (html := o.get("data", {}).get("text/html", ""))]
+    assert table.count("<td>my-computer</td>") == table.partition("<tbody>")[2].count("<tr>") > 0
 
 
 @each_lesson
@@ -186,10 +188,17 @@ def test_slides_have_notes_a_diagram_and_their_pictures(lesson):
 
 @pytest.mark.slow
 @each_lesson
-@pytest.mark.parametrize("folder", ["solutions", "exercises"])
-def test_solution_passes_every_task_and_the_blank_runs_to_its_end(folder, lesson, tmp_path):
-    before = set((ROOT / folder).iterdir())
-    notebook_files.execute(notebook(folder, lesson), notebook_files.apart(tmp_path))
-    passed = [row.task for row in hk.progress().rows if row.state == "passed"]
-    assert passed == (list(tasks_of(lesson)) if folder == "solutions" else [])
-    assert set((ROOT / folder).iterdir()) == before
+def test_the_blank_runs_to_its_end_and_the_solutions_pass_every_task(lesson, tmp_path):
+    """One kernel runs both, and forgets every name between them: starting it takes longer than the blank."""
+    folder = shutil.copytree(ROOT / "solutions", tmp_path / "course" / "solutions")
+    shutil.copytree(ROOT / "examples", folder.with_name("examples"))
+    before, both = set(folder.iterdir()), notebook_files.read(notebook("exercises", lesson))
+    between = "assert all(row.state != 'passed' for row in hk.progress().rows)\n%reset -f"
+    solution = notebook_files.read(notebook("solutions", lesson)).cells
+    both.cells += [nbformat.v4.new_code_cell(between), *solution]
+    for number, cell in enumerate(both.cells):
+        cell.id = str(number)
+    notebook_files.write(both, folder / f"{lesson}.ipynb")
+    notebook_files.execute(folder / f"{lesson}.ipynb", notebook_files.apart(tmp_path))
+    assert [row.task for row in hk.progress().rows if row.state == "passed"] == list(tasks_of(lesson))
+    assert set(folder.iterdir()) == before

@@ -160,7 +160,7 @@ def test_what_cannot_be_read_is_refused_by_name(read, monkeypatch):
     ]:
         with pytest.raises(hk.UsageError, match=words):
             read(text)
-    monkeypatch.setattr(smi_log, "MOST_BYTES", 100)
+    monkeypatch.setattr(smi_log, "MAX_BYTES", 100)
     with pytest.raises(hk.UsageError, match="over 1 GiB"):
         read(CLEAN)
 

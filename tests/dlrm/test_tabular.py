@@ -211,7 +211,7 @@ def test_generated_data_is_skewed_and_its_size_is_checked():
 @given(st.lists(st.lists(st.integers(0, 2**64 - 1) | st.integers(0, 9), max_size=12), max_size=5))
 def test_a_vocabulary_counts_in_order_until_it_is_full(chunks):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(convert, "MOST_VALUES", 8)
+        patch.setattr(convert, "MAX_VALUES", 8)
         vocabulary, first = convert.Vocabulary(), {}
         for keys in chunks:
             places = [first.setdefault(key, len(first)) for key in keys]

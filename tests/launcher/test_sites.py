@@ -90,7 +90,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(file, saved):
         ("cores_per_rank = 0", "`cores_per_rank`: expected a whole number"),
         ('memory_per_rank = "lots"', "not an amount of memory"),
         ('local_launch = "no"', "true or false"),
-        ("format = 2", "newer hpcai-kit"),
+        ("format = 2", "Upgrade hpcai-kit"),
         ('[env]\nA = "1"\naccount = "x"', "move it above"),
         ('[env]\n"A;B" = "1"', "not a valid name"),
         pytest.param("#" * 2**20, "larger than 1 MiB", id="huge"),

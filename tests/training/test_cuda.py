@@ -38,7 +38,7 @@ def waits_in_a_steady_step(workload, recipe, devices=1):
     recipe = recipe.on(ranks * devices, 1, workload.batch_size)
     trainer = Trainer(workload, recipe, hk.device(), devices=devices)
     local = micro_batches(
-        list(range(workload.batch_size)), trainer.share, trainer.shares, recipe.accumulation
+        list(range(workload.batch_size)), trainer.dp_rank, trainer.dp_size, recipe.accumulation
     )
     batches = load(workload, local * 5, hk.device(), workers=0, seed=0)
     meter = hk.Meter(trainer.pipeline.stage if trainer.pipeline else trainer.parallel, trainer.optimizer)

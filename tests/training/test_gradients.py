@@ -91,7 +91,7 @@ MISTAKES = [
     ("ranks_disagree", "(2.bias)", by_hand(lambda g, index: index < 3 and average(g)), {}),
     ("one_rank", "rank 0's own gradient", by_hand(lambda g, _: dist.broadcast(g, 0)), {}),
     ("different_weights", "broadcast", by_hand(average), {"same_weights": False}),
-    ("uneven_batches", "shares of 2 and 3", ddp, {"ranks": 3}),
+    ("uneven_batches", "those of 2 and 3", ddp, {"ranks": 3}),
     ("some_parameters", "0.weight is 2 times", by_hand(lambda g, i: average(g.mul_(1 + (i == 0)))), {}),
     ("no_gradients", "backward()", lambda model, batch: None, {}),
     ("not_finite", "NaN", by_hand(lambda g, _: g.fill_(torch.nan)), {}),

@@ -66,7 +66,7 @@ def test_evaluation_counts_each_sample_once():
                     score=seen,
                     report=lambda scores: {str(i): n for i, n in enumerate(scores["number"].bincount())},
                 )
-                found[strategy, count] = evaluate(Trainer(workload, hk.Recipe(strategy), CPU), piece=2)
+                found[strategy, count] = evaluate(Trainer(workload, hk.Recipe(strategy), CPU), size=2)
         return found
 
     for found in on_ranks(evaluated, ranks=3):

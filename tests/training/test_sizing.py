@@ -80,7 +80,7 @@ def test_the_standard_ladder_goes_on_when_compiling_fails(monkeypatch):
         "+ compile": hk.Recipe(compile=True),
         "+ SGD": hk.Recipe(compile=True, optimizer="sgd"),
     }
-    monkeypatch.setattr(ladder, "standard_rungs", lambda *_: rungs)
+    monkeypatch.setattr(ladder, "standard_recipes", lambda *_: rungs)
     monkeypatch.setenv("TORCHINDUCTOR_FORCE_DISABLE_CACHES", "1")
     found = hk.ladder(
         replace(hk.workload("climate", width=32, depth=1), held_out=None),

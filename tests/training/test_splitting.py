@@ -78,7 +78,7 @@ def errors_of(workload, recipe):
     )
     with hk.precision_stand_in(recipe.precision):
         for indices in two_batches(workload):
-            share = micro_batches(indices, trainer.share, trainer.shares, recipe.accumulation)
+            share = micro_batches(indices, trainer.dp_rank, trainer.dp_size, recipe.accumulation)
             trainer.step(load(workload, share, hk.device(), 0, 0), [len(piece) for piece in share])
     steps = list(zip(found, in_one_process(workload, recipe.clip), strict=True))
     return {
@@ -213,7 +213,7 @@ def test_a_stage_runs_out_of_memory_by_name():
         ({"tp": 2}, 3, "does not divide 3 ranks. On 3 ranks, (tp, pp) can be (1, 1) or (3, 1)"),
         ({"pp": 2, "microbatches": 7}, 4, "at least 14 samples"),
         ({"pp": 4, "microbatches": 2}, 4, "microbatches=4 or more"),
-        ({"tp": 2, "strategy": "single"}, 4, "use 2 ranks"),
+        ({"tp": 2, "strategy": "single"}, 4, "one copy of the model"),
         ({"tp": 2, "strategy": "zero1"}, 4, '"zero1"'),
         ({"pp": 2, "strategy": "dp"}, 2, '"dp"'),
         ({"tp": 0}, 2, "tp must be a whole number"),

@@ -164,7 +164,7 @@ def test_what_cannot_be_used_is_named(read, data, message):
 
 
 def test_the_limit_on_a_map_is_stated(read, monkeypatch):
-    monkeypatch.setattr(fields, "MOST_CELLS_A_MAP", 100)
+    monkeypatch.setattr(fields, "MAX_CELLS_A_MAP", 100)
     with pytest.raises(hk.UsageError, match="130 cells a map; the limit is 100"):
         read(CLEAN)
 

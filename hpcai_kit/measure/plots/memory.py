@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from hpcai_kit.base.errors import UsageError
 from hpcai_kit.base.units import byte_unit, format_bytes
-from hpcai_kit.measure.describe import collect, hardware, share
+from hpcai_kit.measure.describe import collect, hardware, local_batch
 from hpcai_kit.measure.plots import look
 from hpcai_kit.measure.summary import KINDS, Summary
 
@@ -47,7 +47,7 @@ def plot_memory(*runs: Any) -> Figure:
     for axes, run in zip(grid.flat, shown, strict=False):
         _draw(axes, run, scale, columns)
         axes.set_title(look.short(run.label), size=11, pad=19)
-        detail = ", ".join(filter(None, [hardware(run), share(run)]))
+        detail = ", ".join(filter(None, [hardware(run), local_batch(run)]))
         axes.text(0, 1.02, detail, transform=axes.transAxes, size=9, color=look.MUTED, in_layout=False)
         axes.set(xlim=(0, 1), ylim=(0, 1.15 * most / scale or 1))
     for axes in grid.flat[len(shown) :]:

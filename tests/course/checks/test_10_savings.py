@@ -60,7 +60,7 @@ def test_budget(examine):
         choosing(checkpointed, checkpointed): "Most of that is model state",
         choosing(fsdp, fsdp): "Most of that is activations",
         choosing(hk.Recipe("fsdp", "bf16"), checkpointed): "One setting is enough",
-        choosing(hk.Recipe(optimizer="sgd"), checkpointed): "not a rung",
+        choosing(hk.Recipe(optimizer="sgd"), checkpointed): "not a setting",
     }
     examine("10.budget", right=[choosing(fsdp, hk.Recipe(accumulation=8))], wrong=wrong)
 
