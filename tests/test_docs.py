@@ -68,6 +68,10 @@ QUICK = ["README.md", "gpus.md", "clusters.md", "measuring.md"]
 ELSEWHERE = ["planner.md", "contributing.md"]
 SHORTER = {
     "steps=50_000": "steps=5",
+    'ladder("climate", ranks=2)': 'ladder(hk.workload("climate"), ranks=2, steps=3)',
+    'scaling("climate", ranks=2)': 'scaling("climate", ranks=2, steps=3, repeats=1)',
+    '"gpt", "7b"': '"gpt", "7b", depth=2',
+    "ladder(llama, ranks=2)": "ladder(llama, ranks=2, steps=3, rungs=[hk.Recipe(), hk.Recipe('fsdp')])",
     "hk.Contest()": "hk.Contest(target=0.7)",
     '"reports/old.json"': '"reports"',
 }

@@ -97,8 +97,8 @@ def test_a_strategy_and_a_workload(kit):
 
 def test_a_scheduler(kit):
     (kit / "launcher/batch/at_once.py").write_text(SCHEDULER)
-    add(kit / "launcher/site_file.py", "SCHEDULERS", '"at_once": "batch.at_once"')
-    (kit.parent / "site.toml").write_text('scheduler = "at_once"')
+    add(kit / "launcher/site_file.py", "SCHEDULERS", '"atonce": "batch.at_once"')
+    (kit.parent / "site.toml").write_text('scheduler = "atonce"')
     done = train(kit, "gpt", "--site=site.toml", "--ranks=2", "--steps=3", "--json")
     assert done.returncode == 0, done.stderr
     summary = json.loads(done.stdout)

@@ -199,6 +199,7 @@ class Meter:
 
     def flush(self) -> None:
         """Wait for the device, and report the steps that it had not finished."""
+        self._gap.stop_watching()  # this may have been the last step
         steps, self._waiting = self._waiting, deque()
         self._report(steps)
 

@@ -169,10 +169,13 @@ class Gap:
 
             self._hook.append(nn.modules.module.register_module_forward_hook(after_forward))
 
-    def close(self) -> Moment | None:
-        """When the wait for data began."""
+    def stop_watching(self) -> None:
         while self._hook:
             self._hook.pop().remove()
+
+    def close(self) -> Moment | None:
+        """When the wait for data began."""
+        self.stop_watching()
         start, self.start = self.start, None
         return start
 

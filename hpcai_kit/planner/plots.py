@@ -68,7 +68,7 @@ def plot_plan(layouts: Any, top: int = 6) -> Figure:
     if len(shown) > 50:
         raise UsageError(f"A plot holds 50 layouts, not {len(shown):,}.")
     estimates, rows = [found for _, found in shown], range(len(shown))
-    how = " ".join(["The dashed line is the GPU's memory.", *provenance(estimates)])
+    how = " ".join(["The dashed line is the GPU's usable memory.", *provenance(estimates)])
     figure = look.new_plot((11, 1.3 + 0.62 * len(shown)), _plan_headline(shown), [], how=how)
     time, memory = figure.subplots(1, 2, sharey=True)
 

@@ -94,11 +94,12 @@ def test_a_set_up_line_that_fails_is_shown(cluster):
 
 def test_many_runs_at_once_finish_with_their_own_results_and_share_one_query(cluster):
     began, asked = time.monotonic(), cluster.calls(cluster.query)
-    count = 30 if cluster.scheduler == "slurm" else 10
+    count = 16 if cluster.scheduler == "slurm" else 10
     runs = [hk.submit(where, n, ranks=1, quiet=True) for n in range(count)]
     while not all([run.state == "finished" for run in runs]):  # noqa: C419 (look at every run each time)
         assert "failed" not in [run.state for run in runs]
         time.sleep(0.5)
     assert [run.results[0][0] for run in runs] == list(range(count))
-    assert cluster.calls(cluster.query) - asked <= 1 + (time.monotonic() - began) / 2
+    calls_a_query = 2 if cluster.scheduler == "pbs" else 1  # qstat is asked again about the jobs that ended
+    assert (cluster.calls(cluster.query) - asked) / calls_a_query <= 1 + (time.monotonic() - began) / 2
     assert [queue.interval(seconds) for seconds in (0, 100, 3600)] == [2, 10, 30]

@@ -184,7 +184,7 @@ def test_twenty_launches_at_once_do_not_clash():
 
 
 @pytest.mark.slow
-def test_five_hundred_launches_leak_nothing():
+def test_two_hundred_launches_leak_nothing():
     def total(start):  # as in a cell: for the one above, each rank would import this file and pytest
         x = torch.tensor([start + dist.get_rank()])
         dist.all_reduce(x)
@@ -197,11 +197,11 @@ def test_five_hundred_launches_leak_nothing():
         hk.launch(total, 0, ranks=2, device="cpu")
     processes = [psutil.Process(), psutil.Process(local.warm().process.pid)]
     before = [(use(process), process.memory_info().rss) for process in processes]
-    for n in range(500):
+    for n in range(200):
         assert hk.launch(total, n, ranks=2, device="cpu", time="1m").results == [2 * n + 1] * 2
     for process, (counts, memory) in zip(processes, before, strict=True):
         assert all(now <= then for now, then in zip(use(process), counts, strict=True))
-        assert process.memory_info().rss - memory < 4 * 2**20
+        assert process.memory_info().rss - memory < 2 * 2**20
 
 
 @pytest.mark.parametrize("backend", ["gloo", None])

@@ -140,7 +140,7 @@ def judge_auc(auc_over_ranks: Callable[..., Any]) -> str:
     raise Mistake(f"The ranks find {shown}, not {right:.4f}. Is each sample counted once, with no padding?")
 
 
-TARGET, MAX_STEPS, MAX_MIB = 0.885, 60, 90
+TARGET, MAX_STEPS, MAX_MIB = 0.885, 60, 64
 
 
 def judge_entry(entry: Callable[..., Any]) -> str:

@@ -47,7 +47,7 @@ def race(results: Sequence[Result]) -> Figure:
     """Every seed's held-out AUC against the clock."""
     first, target = results[0], results[0].score.rules.target
     best = min(results, key=lambda result: result.seconds or np.inf)
-    title = f"The race to an AUC of {target:.2f}"
+    title = f"The race to an AUC of {target:g}"
     if best is not first and first.seconds and best.seconds:
         title += f": {look.times(first.seconds / best.seconds)} as fast as the start"
     how = "A line for each seed, and a dot at the median time. The clock stops during evaluation."

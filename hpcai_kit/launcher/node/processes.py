@@ -126,7 +126,7 @@ class Spawner:
         self.rest()
 
     def _spawn(self) -> subprocess.Popen[bytes]:
-        command = python_command(__name__, "wait_for_order")
+        command = python_command(__name__, "wait_for_spec")
         return subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
 
     def start(self, spec: RankSpec) -> int:
