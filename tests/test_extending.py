@@ -74,7 +74,7 @@ def add(file, table, line):
 def train(kit, *arguments):
     command = [sys.executable, "-c", "from hpcai_kit.cli import main; main()", "train", *arguments]
     env = {**os.environ, "PYTHONPATH": str(kit.parent)}
-    return subprocess.run(command, cwd=kit.parent, env=env, capture_output=True, text=True)
+    return subprocess.run(command, cwd=kit.parent, env=env, capture_output=True, text=True, timeout=120)
 
 
 def test_a_strategy_and_a_workload(kit):
@@ -99,7 +99,7 @@ def test_a_scheduler(kit):
     (kit / "launcher/batch/at_once.py").write_text(SCHEDULER)
     add(kit / "launcher/site_file.py", "SCHEDULERS", '"atonce": "batch.at_once"')
     (kit.parent / "site.toml").write_text('scheduler = "atonce"')
-    done = train(kit, "gpt", "--site=site.toml", "--ranks=2", "--steps=3", "--json")
+    done = train(kit, "gpt", "--site=site.toml", "--nodes=1", "--ranks=2", "--steps=3", "--json")
     assert done.returncode == 0, done.stderr
     summary = json.loads(done.stdout)
     assert (summary["ranks"], len(summary["loss"])) == (2, 3)

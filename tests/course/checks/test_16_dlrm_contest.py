@@ -74,7 +74,7 @@ def test_entry(examine):
             model.register_comm_hook(None, fp16_compress_hook)
         mlps = [*model.module.bottom.parameters(), *model.module.top.parameters()]
         optimizers = [
-            torch.optim.AdamW(mlps, 2e-2, (0.7, 0.9)),
+            torch.optim.AdamW(mlps, lr / 5, (0.7, 0.9)),
             torch.optim.Adagrad(model.module.embeddings.parameters(), lr, fused=True),
         ]
         for dense, categories, late in task.race(model, optimizers, task.batches(6144)):
