@@ -41,7 +41,9 @@ def kit(workload, strategy):
 
     def turn():
         trainer.steps_done = 0
-        take_steps(trainer, plan, local_batches(plan, hk.device()))
+        take_steps(
+            trainer, plan, local_batches(plan.workload, plan.recipe, hk.device(), 0, last=plan.workload.steps)
+        )
 
     return trainer.optimizer, turn
 

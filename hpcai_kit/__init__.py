@@ -22,6 +22,7 @@ _NAMES_BY_MODULE = {
     "launcher.runs": ["Run", "launch", "open_run", "reserve", "runs", "submit"],
     "workloads": ["Workload", "workload"],
     "training": ["Recipe", "precision_stand_in"],
+    "training.checkpoints.saver": ["Checkpoints"],
     "training.gradient_check.compare": ["compare_gradients"],
     "training.predict": ["export", "predict"],
     "training.sizing": ["workload_for"],

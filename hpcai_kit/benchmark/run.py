@@ -20,7 +20,7 @@ from hpcai_kit.launcher.live import display as live
 from hpcai_kit.launcher.placement import SiteName
 from hpcai_kit.launcher.runs import Run, allocated, launch_on
 from hpcai_kit.training import Recipe, sizing, train
-from hpcai_kit.workloads import Workload
+from hpcai_kit.workloads.definition import Workload, is_iterable
 
 _NO_ROOM = re.compile("out of memory|ALLOC_FAILED")  # NCCL and cuBLAS allocate for themselves
 
@@ -165,6 +165,8 @@ def _workload(
         if size is not None or data is not None:
             raise UsageError("size and data belong to a built-in workload, given by its name.")
         workload = train.changed(workload)
+        if is_iterable(workload.data):
+            raise UsageError("A benchmark must repeat the same work, so it needs a data set, not a stream.")
         origin = counted(len(workload.data), "sample")
     else:
         workload = workloads.workload(workload, size or sizing.for_benchmark(workload, where), data=data)

@@ -138,14 +138,14 @@ def place_tables(root: nn.Module, device: torch.device, sparse: bool = True) -> 
 
 
 class PlacedTables(DDP):
-    """The tables' gradients are sparse, except under AdamW, which always moves every row."""
+    """The tables' gradients are sparse, except under AdamW or weight decay, which move every row."""
 
     label = "placed tables"
     works_with = frozenset({"compile", "dry_run", "lazy_adamw"})
     zero_stage = None
 
     def distribute(self, parts: Parts) -> nn.Module:
-        sparse = parts.optimizer != "adamw"
+        sparse = parts.sparse_gradients
         if sparse and any(map(is_fake, parts.caller.parameters())):
             raise Refused(
                 "The size of a sparse gradient depends on data, which a dry run lacks. Measure a run."

@@ -82,6 +82,16 @@ def hide_gpus() -> None:
         os.environ[name] = ""
 
 
+def skip_gpus(count: int) -> None:
+    """Hide the first GPUs, so that the ranks of a second "node" on this machine find theirs from index 0."""
+    if count:
+        import torch
+
+        name = next((name for name in _MASKS if name in os.environ), _MASKS[0])
+        visible = os.environ.get(name) or ",".join(map(str, range(torch.cuda.device_count())))
+        os.environ[name] = ",".join(visible.split(",")[count:])
+
+
 def show_gpus() -> None:
     """Undo `hide_gpus`. This works only until something has asked torch about CUDA."""
     for name in _MASKS:

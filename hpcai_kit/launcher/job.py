@@ -107,6 +107,8 @@ class Job:
     def results(self) -> list[Any]:
         """What each rank returned, in rank order."""
         self._raise_unless_finished()
+        if self.record.info.script:
+            return [None] * self.record.info.ranks
         return [self._result(rank) for rank in range(self.record.info.ranks)]
 
     def _result(self, rank: int) -> Any:

@@ -38,11 +38,11 @@ class _Place:
 
 
 class OutputTail:
-    def __init__(self, record: RunRecord) -> None:
+    def __init__(self, record: RunRecord, limit: int = MAX_LINES) -> None:
         self._record = record
         self._places = [_Place() for _ in range(record.info.ranks)]
         # Each rank has its own share, so that one rank's flood does not silence the others.
-        self._share = max(20, MAX_LINES // record.info.ranks)
+        self._share = max(20, limit // record.info.ranks)
 
     def read(self, *, ended: bool = False) -> list[str]:
         """The lines finished since the last call; once the run has `ended`, the unfinished ones too."""

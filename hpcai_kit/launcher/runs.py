@@ -1,7 +1,7 @@
 """`launch`, `submit` and `reserve`: the launcher, joined to its live view."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,7 @@ from hpcai_kit.launcher.live import html as run_html
 from hpcai_kit.launcher.live import status as run_status
 from hpcai_kit.launcher.placement import Placement, SiteName
 from hpcai_kit.launcher.reservations import Reservation
-from hpcai_kit.launcher.start import Options, placement_of, start, start_reservation
+from hpcai_kit.launcher.start import Options, Target, placement_of, start, start_reservation
 from hpcai_kit.records import RunRecord
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Run(Job):
 
     @property
     def summary(self) -> "Summary":
-        """Loss, time and memory, for a run that used `hk.Meter` or `hk.train`."""
+        """Loss, time and memory, of a script, or of a run that used `hk.Meter` or `hk.train`."""
         from hpcai_kit.measure.summarize import summarize
 
         return summarize(self.record)
@@ -83,13 +83,12 @@ class Runs(list[Run]):
         return run_html.table_html(run_status.runs_table(list(self))) if self else "No runs yet."
 
 
-def launch(
-    function: Callable[..., Any], /, *args: Any, quiet: bool = False, **options: Unpack[Options]
-) -> Run:
-    """Call `function(*args)` on each of several fresh processes, and wait.
+def launch(function: Target, /, *args: Any, quiet: bool = False, **options: Unpack[Options]) -> Run:
+    """Call `function(*args)`, or run a script, on each of several fresh processes, and wait.
 
     Args:
-        function: any function, also one from a cell. It is pickled with the globals that it uses.
+        function: any function, also one from a cell. It is pickled with the globals that it uses. Or the
+            path of a script that runs under torchrun, or "-m" with a module's name as the first of `args`.
         args: its arguments. Keywords never go to it.
         quiet: show neither progress nor output.
         options: the keywords below.
@@ -105,6 +104,7 @@ def launch(
         requeue: how often a job may queue again when it loses its nodes or runs out of time. The function
             then starts from its top, so it should look for a checkpoint.
         name: for the list of runs.
+        measure: False runs a script without measuring its training steps.
 
     Returns:
         The finished run. `.results` has each rank's return value.
@@ -118,7 +118,7 @@ def launch(
 
 def launch_on(
     where: Placement,
-    function: Callable[..., Any],
+    function: Target,
     /,
     *args: Any,
     quiet: bool = False,
@@ -130,9 +130,7 @@ def launch_on(
     return run
 
 
-def submit(
-    function: Callable[..., Any], /, *args: Any, quiet: bool = False, **options: Unpack[Options]
-) -> Run:
+def submit(function: Target, /, *args: Any, quiet: bool = False, **options: Unpack[Options]) -> Run:
     """Like `hk.launch`, but go to the configured site, and return at once.
 
     Args:

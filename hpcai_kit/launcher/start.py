@@ -3,6 +3,7 @@
 import difflib
 import errno
 import inspect
+import os
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,6 +16,7 @@ from hpcai_kit.base.units import parse_time
 from hpcai_kit.launcher import schedulers, shipping, sites
 from hpcai_kit.launcher.placement import Placement, SiteName, place
 from hpcai_kit.launcher.reservations import Reservation, hold
+from hpcai_kit.launcher.script import script_from
 from hpcai_kit.records import Outcome, RunInfo, RunRecord
 
 
@@ -31,12 +33,16 @@ class Options(TypedDict, total=False):
     stall_timeout: float | None
     requeue: int
     name: str | None
+    measure: bool
+
+
+Target = Callable[..., Any] | str | os.PathLike[str]  # a function, a script, or "-m"
 
 
 def _check_call(function: Any, args: tuple[Any, ...]) -> None:
     if not callable(function):
         raise UsageError(
-            f"The first argument must be a function, not a {type(function).__name__}. "
+            f"The first argument must be a function or a script's path, not a {type(function).__name__}. "
             "Write hk.launch(train, x), not hk.launch(train(x))."
         )
     if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
@@ -112,16 +118,25 @@ def placement_of(options: Options, submitted: bool = False) -> Placement:
     return replace(where, fake_ranks=fake_ranks)
 
 
-def start(
-    where: Placement, function: Callable[..., Any], args: tuple[Any, ...], options: Options
-) -> RunRecord:
-    _check_call(function, args)
+def start(where: Placement, function: Any, args: tuple[Any, ...], options: Options) -> RunRecord:
+    backend, script = options.get("backend", "auto"), None
+    if isinstance(function, str | os.PathLike):
+        if backend not in ("auto", None):
+            raise UsageError("A script makes its own process group, so it chooses the backend.")
+        script = script_from((function, *args), where.site, options.get("measure", True), options.get("name"))
+        function, args, backend = script, (), None
+    elif "measure" in options:
+        raise UsageError("measure= is for a script. A function is measured by the hk.Meter that it makes.")
+    else:
+        _check_call(function, args)
     stall_timeout, requeue = options.get("stall_timeout"), options.get("requeue", 0)
     if stall_timeout is not None and not (isinstance(stall_timeout, int | float) and stall_timeout > 0):
         raise UsageError(f"stall_timeout is a number of seconds above 0, not {stall_timeout!r}.")
+    own_name = script.name if script else getattr(function, "__name__", type(function).__name__)
     info = {
-        "name": str(options.get("name") or getattr(function, "__name__", type(function).__name__)),
-        "backend": where.backend(options.get("backend", "auto")),
+        "name": str(options.get("name") or own_name),
+        "script": script and script.name,
+        "backend": where.backend(backend),
         "threads": optional_count("threads", options.get("threads")),
         "time_limit": where.time_limit(options.get("time")),
         "stall_timeout": stall_timeout,

@@ -27,6 +27,10 @@ class Clock:
         """Asks, and does not wait."""
         return not self.on_cuda or bool(moment.query())
 
+    def wait_for(self, moment: Moment) -> None:
+        if self.on_cuda:
+            moment.synchronize()
+
     def seconds(self, start: Moment, end: Moment) -> float:
         """Waits for the device to reach both moments."""
         if not self.on_cuda:

@@ -22,6 +22,8 @@ from hpcai_kit.measure.phases import Phases
 
 
 class MemoryWatch:
+    method = "live tensors"
+
     def __init__(
         self, model: nn.Module | None, optimizers: Sequence[Optimizer], device: torch.device
     ) -> None:
@@ -47,7 +49,8 @@ class MemoryWatch:
             stack.enter_context(torch_private.wrap_resizes(self._resizing))
             stack.enter_context(torch_private.around_dtensor_planning(self._pause))
             for wrapper in self.wrappers:
-                self._count_buckets(wrapper, stack)
+                self._count_buckets(wrapper)
+                self._skip_new_buckets(wrapper, stack)
             for model in [wrapper.module for wrapper in self.wrappers] or [self.model]:
                 stack.enter_context(
                     nn.Module.register_forward_pre_hook(model, self.count_batch, with_kwargs=True)
@@ -91,7 +94,7 @@ class MemoryWatch:
                     elif from_start and not (kind == "gradients" and in_buckets):
                         self.ledger.add(tensor.untyped_storage(), kind, from_start=True)
 
-    def _count_buckets(self, wrapper: DistributedDataParallel, stack: ExitStack) -> None:
+    def _count_buckets(self, wrapper: DistributedDataParallel) -> None:
         """DDP's buckets live in C++, out of sight. They hold one copy of each dense gradient."""
         tables = [m for m in wrapper.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
         dense = set(torch_private.averaged_by(wrapper)) - {table.weight for table in tables if table.sparse}
@@ -99,7 +102,8 @@ class MemoryWatch:
         kind = "gradients" if wrapper.gradient_as_bucket_view else "other"
         self.ledger.resize(Block(kind), size, from_start=True)
 
-        # Once, between these two hooks, DDP replaces its buckets with new ones of the same total size.
+    def _skip_new_buckets(self, wrapper: DistributedDataParallel, stack: ExitStack) -> None:
+        """Once, between these two hooks, DDP replaces its buckets with new ones of the same total size."""
         stack.enter_context(wrapper.register_forward_pre_hook(lambda *_: setattr(self, "_paused", True)))
         resume = nn.Module.register_forward_pre_hook(
             wrapper.module, lambda *_: setattr(self, "_paused", False)
@@ -122,7 +126,12 @@ class MemoryWatch:
         stack.enter_context(nn.Module.register_forward_pre_hook(module, enter))
         stack.enter_context(nn.Module.register_forward_hook(module, leave, always_call=True))
 
-    def count_batch(self, _: nn.Module, args: Any, kwargs: Any) -> None:
+    def called_already(self, module: nn.Module | None, inputs: Any) -> None:
+        """For a watch that begins inside a call of `module`, too late for its hooks on it."""
+        self.count_batch(module, inputs, None)
+        self._paused = module in self.wrappers
+
+    def count_batch(self, _: nn.Module | None, args: Any, kwargs: Any) -> None:
         """A batch made before the step. It may be a view of the whole data set, so count its own elements."""
         for tensor in self._locals((args, kwargs)):
             key = id(tensor.untyped_storage()), int(tensor.storage_offset())

@@ -4,7 +4,7 @@ import secrets
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NoReturn, cast
@@ -32,7 +32,7 @@ from hpcai_kit.measure.trace import profiling
 # keeps a timeline: the first ones, then one in 13 (a prime, so as not to fall in with a loop's own period).
 _FIRST_DETAILED, _DETAILED_EVERY, _LAST_DETAILED = 12, 13, 2500
 _REPORT_EVERY = 0.2  # seconds; short steps are written to the run folder several at a time
-_LARGER = 1.02  # than the largest input whose memory was watched
+LARGER = 1.02  # than the largest input whose memory was watched
 _emulations: list[str] = []
 _meters: "weakref.WeakSet[Meter]" = weakref.WeakSet()
 
@@ -72,9 +72,7 @@ class Meter:
         peak_flops: float | None = None,
     ) -> None:
         self._waiting: deque[Step] = deque()
-        given: Any = (
-            optimizer if isinstance(optimizer, list | tuple) else [] if optimizer is None else [optimizer]
-        )
+        given = torch_private.plain_optimizers(optimizer)
         if not (model is None or isinstance(model, nn.Module)) or not all(
             isinstance(o, Optimizer) for o in given
         ):
@@ -85,13 +83,13 @@ class Meter:
 
         self.budget = None if budget is None else parse_bytes(budget)  # set it to None to lift it
         self.trace_path: Path | None = None  # once the trace is written
-        self._model, self._optimizers = model, list(given)
+        self._model, self._optimizers = model, given
         self._warmup = warmup if warmup is not None else 0 if model is None else 2
         self._memory_step = None if model is None else memory_step
         self._steps, self._trace = steps, trace
         self._flops_per_sample, self._peak_flops = flops_per_sample, peak_flops
         self._compiled = model is not None and torch_private.is_compiled(model)
-        self._clock = Clock(devices.device_of(model))
+        self._clock = Clock(self._find_device())
         self._rank = dist.get_rank() if dist.is_initialized() else 0
         among_fakes = dist.is_initialized() and dist.get_backend() == "fake"
         self._fake_ranks = dist.get_world_size() - 1 if among_fakes else 0  # then the loss means nothing
@@ -115,7 +113,13 @@ class Meter:
         self.describe(label=label, parameters=parameters, **devices.describe(self._clock.device))
         if self._fake_ranks:
             self.describe(fake_ranks=self._fake_ranks)
+        for other in living_meters():
+            other.on_replaced()
+        self.on_replaced: Callable[[], None] = lambda: None  # called when another Meter is made
         _meters.add(self)
+
+    def _find_device(self) -> torch.device:
+        return devices.device_of(self._model)
 
     @contextmanager
     def step(self, samples: int | None = None, *, memory: bool | None = None) -> Iterator[None]:
@@ -137,7 +141,7 @@ class Meter:
         watching = probing or guarding or (early and not self._compiled and memory is None)
         timed = self._count > self._warmup and not probing and not tracing
         if guarding and timed:
-            self._note("Timed under a CPU memory budget, whose bookkeeping slows each step.")
+            self.note("Timed under a CPU memory budget, whose bookkeeping slows each step.")
 
         phases = Phases(self._clock, self._gap.close())
         detailed = not timed or self._count <= self._warmup + _FIRST_DETAILED
@@ -169,11 +173,11 @@ class Meter:
         size = sum(tensor.numel() for tensor in torch_private.tensors_in(inputs))
         if self._watch is not None:
             self._largest_input = max(self._largest_input, size)
-        elif self._may_watch and self._step and size > _LARGER * self._largest_input > 0:
+        elif self._may_watch and self._step and size > LARGER * self._largest_input > 0:
             self._largest_input = size
             self._step.timed = self._step.collectives.may_hold_tensors = False
             self._late_watch.enter_context(self._watching(self._step, probing=False, guarding=False))
-            cast(MemoryWatch, self._watch).count_batch(cast(nn.Module, self._model), *inputs)
+            cast(MemoryWatch, self._watch).called_already(self._model, inputs)
 
     def log_loss(self, loss: float | torch.Tensor, weight: float | None = None) -> None:
         """Record this rank's mean loss, without waiting for the device. Call it inside the step.
@@ -227,7 +231,7 @@ class Meter:
         if _emulations and self._stand_in is None:
             self.describe(stand_in=_emulations[-1])
 
-    def _note(self, text: str) -> None:
+    def note(self, text: str) -> None:
         if text not in self._notes:
             self._notes.add(text)
             self.describe(notes=[text])
@@ -247,7 +251,7 @@ class Meter:
                 and step.collectives.detailed
                 and (blind_spot := step.phases.blind_spot())
             ):
-                self._note(blind_spot)
+                self.note(blind_spot)
             values = step.fields(self._origin)
             events.append(
                 {"kind": "step", "meter": self._id, "rank": self._rank, "steps": self._steps, **values}
@@ -280,7 +284,7 @@ class Meter:
                 cuda_memory.await_finished_collectives()
             torch.cuda.reset_peak_memory_stats(device)
         if self._compiled:
-            self._note("Memory was watched with compilation off; the compiled steps may need less.")
+            self.note("Memory was watched with compilation off; the compiled steps may need less.")
 
         def report(**values: Any) -> None:
             statement = watch.ledger.statement()
@@ -289,7 +293,7 @@ class Meter:
                     statement, torch.cuda.max_memory_allocated(device)
                 )
             self._highest = max(self._highest, statement["peak_bytes"])
-            method = "allocator peak" if allocator else "fake tensors" if watch.fake else "live tensors"
+            method = "allocator peak" if allocator else "fake tensors" if watch.fake else watch.method
             self._emit(
                 "memory", step=step.number, method=method, budget_bytes=self.budget, **statement, **values
             )
@@ -333,6 +337,10 @@ def emulating(label: str) -> Iterator[None]:
         yield
     finally:
         _emulations.pop()
+
+
+def living_meters() -> list[Meter]:
+    return list(_meters)
 
 
 def flush_meters(*, wait: bool = True) -> None:

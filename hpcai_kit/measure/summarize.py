@@ -36,6 +36,9 @@ def summaries(record: RunRecord) -> list[Summary]:
             )
         if summary.timeline or summary.loss or summary.peak_bytes is not None or summary.out_of_memory:
             found.append(summary)
+    if not found and info.script:
+        note = "No training step was measured: measuring was off, or the script called no backward()."
+        return [summarize_events([[]], **known, run_id=record.id, notes=[*info.notes, note])]
     if not found:
         raise KitError(
             f"Run {record.id} has no metered steps. In its function, make `meter = hk.Meter(model, "
@@ -75,6 +78,9 @@ def summarize_events(by_rank: Sequence[Sequence[Event]], **known: Any) -> Summar
         values["peak_bytes_by_rank"] = [max(e["peak_bytes"] for e in events) for events in of_kind("memory")]
     if any(event.get("loss_weight") for step in steps for event in step):
         values["loss"] = [*setup.get("loss", []), *map(_loss, steps)]  # a resumed run brings its past
+    by_step = {event["metrics"]["step"]: event["metrics"] for event in of_kind("validation")[0]}
+    if by_step:  # a requeued job may have evaluated a step twice, or one that it then lost
+        values["validation"] = [by_step[n] for n in sorted(by_step) if n <= len(values.get("loss", []))]
     if batches := [total for step in steps if (total := _samples(step))]:
         values.setdefault("global_batch", median_low(batches) * (1 + values.get("fake_ranks", 0)) // sharing)
     for event in of_kind("maps")[0]:

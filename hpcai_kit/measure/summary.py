@@ -59,6 +59,7 @@ class Summary:
     # What it learned
     loss: list[float | None] = field(default_factory=list)  # per step, over the global batch
     metrics: dict[str, Any] = field(default_factory=dict)  # the workload's own
+    validation: list[dict[str, Any]] = field(default_factory=list)  # those during training, with their "step"
 
     # Time
     step_s: float | None = None  # median of `step_times`

@@ -34,6 +34,7 @@ class RunInfo:
     ranks: int
     nodes: int = 1
     fake_ranks: int = 0  # with the backend "fake": further ranks of the group, which do not run
+    script: str | None = None  # the name of the script or module; None for a function
     device: str = "cpu"  # "cpu" or "cuda"
     backend: str | None = "gloo"  # None: the function makes its own process group
     threads: int | None = None  # per rank; None: an equal share of the node's cores

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, count, islice, tee
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from hpcai_kit.training.recipe import Recipe
+from hpcai_kit.training.streams import is_stream, opened
 from hpcai_kit.workloads.definition import Batch, Workload, map_tensors, to_device
 
 Steps = Iterator[tuple[Iterator[Batch], list[int]]]
@@ -30,7 +32,7 @@ def global_batches(samples: int, batch_size: int, seed: int, first_step: int = 0
         yield list(islice(stream, batch_size))
 
 
-def split(items: list[int], parts: int) -> list[list[int]]:
+def split(items: list[Any], parts: int) -> list[list[Any]]:
     """Consecutive parts whose sizes differ by at most one, the larger first."""
     size, larger = divmod(len(items), parts)
     edges = [part * size + min(part, larger) for part in range(parts + 1)]
@@ -52,12 +54,23 @@ def local_batches(
 ) -> Steps:
     """This rank's micro-batches and their sizes, for the steps from `first`. The loader starts at once."""
     rank, ranks = recipe.data_parallel_rank(dist.get_rank(), dist.get_world_size())
-    order = global_batches(len(workload.data), workload.batch_size, seed, first)
-    steps = islice(order, None if last is None else last - first)
+    left = None if last is None else last - first
+    if is_stream(workload.data):
+        return islice(_streamed(opened(workload, seed), recipe, device, first), left)
+    steps = islice(global_batches(len(workload.data), workload.batch_size, seed, first), left)
     to_train_on, to_load = tee(micro_batches(batch, rank, ranks, recipe.accumulation) for batch in steps)
     seed += 1 + rank + first * ranks  # resumed workers need new draws
     batches = load(workload, chain.from_iterable(to_load), device, recipe.workers, seed)  # it runs ahead
     return ((batches, [len(micro_batch) for micro_batch in step]) for step in to_train_on)
+
+
+def _streamed(workload: Workload, recipe: Recipe, device: torch.device, first: int) -> Steps:
+    rank, ranks = recipe.data_parallel_rank(dist.get_rank(), dist.get_world_size())
+    own = split(list(range(workload.batch_size)), ranks)[rank]
+    least = recipe.accumulation if recipe.model_ranks == 1 else None  # under tp and pp, ranks share samples
+    for samples in workload.data.local_batches(workload.batch_size, range(own[0], own[-1] + 1), least, first):
+        parts = split(samples, recipe.accumulation)
+        yield (to_device(workload.collate(part), device) for part in parts), list(map(len, parts))
 
 
 def inference_batches(samples: int, rank: int, ranks: int, size: int) -> list[list[int]]:

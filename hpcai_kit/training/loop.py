@@ -1,6 +1,6 @@
 """What each rank runs: set up, take the steps under a Meter, evaluate."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -14,16 +14,18 @@ from hpcai_kit import launcher
 from hpcai_kit.measure.devices import uses_tf32
 from hpcai_kit.measure.gpu_speed import half_precision, has_tf32
 from hpcai_kit.measure.meter import Meter
-from hpcai_kit.records import emit, run_folder
+from hpcai_kit.records import emit, emit_all, run_folder
 from hpcai_kit.training.batches import Steps, local_batches
 from hpcai_kit.training.blocks import batch_norms
 from hpcai_kit.training.checkpoints import checkpoint_folder, state, weights_file
-from hpcai_kit.training.checkpoints.resuming import Checkpoints, newest_checkpoint
-from hpcai_kit.training.checkpoints.save_timer import Saving
+from hpcai_kit.training.checkpoints.random_state import keeping_random_state
+from hpcai_kit.training.checkpoints.saver import newest_checkpoint
 from hpcai_kit.training.evaluation import evaluate, example_maps
 from hpcai_kit.training.loss_curve import LossCurve
 from hpcai_kit.training.precision import emulation_label, precision_stand_in
 from hpcai_kit.training.recipe import Recipe
+from hpcai_kit.training.resuming import RunCheckpoints, Saving
+from hpcai_kit.training.streams import Stream, is_stream, opened
 from hpcai_kit.training.trainer import Trainer
 from hpcai_kit.workloads import Workload
 
@@ -39,6 +41,8 @@ class Plan:
     save: Path | None = None  # for the weights at the end
     saving: Saving | None = None  # checkpoints on the way
     notes: tuple[str, ...] = ()
+    eval_every: int | None = None
+    on_step: Callable[[int, dict[str, float]], object] | None = None
 
 
 def train_rank(plan: Plan) -> dict[str, float]:
@@ -58,19 +62,26 @@ def train_rank(plan: Plan) -> dict[str, float]:
             if dist.get_rank() == 0:
                 stack.enter_context(checkpoint_folder.claimed(folder))
             newest = newest_checkpoint(folder)
+        workload = opened(workload, plan.seed)
+        if is_stream(workload.held_out):
+            workload = replace(workload, held_out=Stream(workload.held_out, plan.seed).listed())
         # The loader's workers are forked first. Building the model may start threads, and a fork has none.
         first = checkpoint_folder.read_manifest(newest).steps_done if newest else 0
         steps = local_batches(workload, recipe, device, plan.seed, first, workload.steps)
-        trainer = Trainer(workload, recipe, device, plan.seed, plan.devices)
+        trainer = Trainer(
+            workload, recipe, device, plan.seed, plan.devices, will_load=bool(newest or plan.load)
+        )
         emit("setup", notes=notes_on(trainer))
         if plan.save:
             weights_file.safetensors_metadata(trainer.model.state_dict(), plan.save)
 
-        checkpoints = Checkpoints(trainer, folder, saving, plan.seed) if saving else None
-        losses, notes = checkpoints.resume(newest) if checkpoints and newest else ([], [])
         if plan.load and not newest:
-            state.load_weights(trainer.model, state.read_weights(plan.load))
-        take_steps(trainer, replace(plan, notes=(*plan.notes, *notes)), steps, losses, checkpoints)
+            state.load_weights(trainer.model, plan.load)
+        checkpoints = RunCheckpoints(trainer, folder, saving, plan.seed) if saving else None
+        curve, notes = checkpoints.resume(newest) if checkpoints and newest else (LossCurve(trainer), [])
+        if trainer.schedule.follows_validation and not plan.eval_every:
+            notes.append("Without eval_every, ReduceLROnPlateau never changes the learning rate.")
+        take_steps(trainer, replace(plan, notes=(*plan.notes, *notes)), steps, curve, checkpoints)
 
         if plan.save:
             weights = state.gather_weights(trainer.model, keep=trainer.rank == 0)
@@ -79,7 +90,9 @@ def train_rank(plan: Plan) -> dict[str, float]:
         if workload.held_out is None:
             return {}
         emit("phase", text="evaluating")
-        metrics = evaluate(trainer, workload.batch_size // trainer.parts)
+        metrics = dict(curve.validation[-1]) if curve.validation else {}
+        if metrics.pop("step", None) != trainer.steps_done:
+            metrics = validate(curve) if plan.eval_every else evaluate(trainer, trainer.micro_batch_size)
         maps = example_maps(trainer) if workload.maps else None
     if trainer.rank == 0:
         emit("setup", metrics=metrics)
@@ -92,24 +105,45 @@ def take_steps(
     trainer: Trainer,
     plan: Plan,
     steps: Steps,
-    earlier_losses: Sequence[float | None] = (),
-    checkpoints: Checkpoints | None = None,
+    curve: LossCurve | None = None,
+    checkpoints: RunCheckpoints | None = None,
 ) -> None:
-    curve = LossCurve(trainer, earlier_losses)
+    curve = curve or LossCurve(trainer)
     called = trainer.pipeline.stage if trainer.pipeline else trainer.parallel
     left = plan.workload.steps - trainer.steps_done
     meter = Meter(called, trainer.optimizer, steps=left, budget=plan.recipe.budget_bytes)
-    meter.describe(**describe(plan, trainer.device), loss=list(earlier_losses))
+    meter.describe(**describe(plan, trainer.device), loss=list(curve.values))
     meter.describe(parameters=trainer.whole_size)
+    if trainer.rank == 0:
+        emit_all([{"kind": "validation", "metrics": metrics} for metrics in curve.validation])
     for batches, sizes in steps:
         with meter.step(samples=sum(sizes)):
             loss = trainer.step(batches, sizes)
             meter.log_loss(loss)
         curve.add(loss, sum(sizes))
-        if checkpoints and checkpoints.save_if_due(curve):
+        metrics = validate(curve) if plan.eval_every and trainer.steps_done % plan.eval_every == 0 else {}
+        if plan.on_step:
+            curve.catch_up()
+            if trainer.rank == 0:
+                values: Any = {"loss": curve.values[-1], "lr": float(trainer.last_lr or 0), **metrics}
+                plan.on_step(trainer.steps_done, values)
+        if (checkpoints and checkpoints.save_if_due(curve)) or metrics or plan.on_step:
             meter.skip_gap()
     meter.flush()
     curve.require_finite()
+
+
+def validate(curve: LossCurve) -> dict[str, float]:
+    """Evaluate in the middle of training, without changing what the training goes on to compute."""
+    trainer = curve.trainer
+    with keeping_random_state():
+        metrics = evaluate(trainer, trainer.micro_batch_size)
+    state.reshard(trainer.model)
+    trainer.schedule.after_validation(metrics)
+    curve.validation.append(metrics | {"step": trainer.steps_done})
+    if trainer.rank == 0:
+        emit("validation", metrics=curve.validation[-1])
+    return metrics
 
 
 def describe(plan: Plan, device: torch.device) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from hpcai_kit.base.errors import NotFinite
 from hpcai_kit.measure.clock import Clock, Moment
-from hpcai_kit.measure.torch_private import local_tensors
+from hpcai_kit.training.checkpoints.state import count_not_finite
 from hpcai_kit.training.trainer import Trainer
 
 _WINDOW = 16  # steps whose losses are summed over the ranks together
@@ -19,12 +20,18 @@ _WINDOW = 16  # steps whose losses are summed over the ranks together
 class LossCurve:
     """Every rank calls each method. Make it once the model has the weights that training starts from."""
 
-    def __init__(self, trainer: Trainer, earlier: Sequence[float | None] = ()) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        earlier: Sequence[float | None] = (),
+        validation: Sequence[dict[str, Any]] = (),
+    ) -> None:
         self.trainer, self.values = trainer, list(earlier)
+        self.validation = list(validation)  # the held-out metrics so far, each with its "step"
         self._clock = Clock(trainer.device)
         self._local: list[Tensor] = []  # this rank's part of each loss, on its device
         self._copies: deque[tuple[Tensor, Moment]] = deque()  # on their way to the host
-        self._infinite_at_start = self._count_not_finite()  # a mask may hold -inf
+        self._infinite_at_start = count_not_finite(trainer.model)  # a mask may hold -inf
 
     def add(self, mean_loss: Tensor, samples: int) -> None:
         """Note this rank's loss. This reads only what a GPU has finished, and so never waits for it."""
@@ -35,16 +42,21 @@ class LossCurve:
         while self._copies and self._clock.has_passed(self._copies[0][1]):
             self._read(self._copies.popleft()[0])
 
-    def require_finite(self) -> None:
-        """Wait for the device, and check the weights too. Call this before anything is saved."""
+    def catch_up(self) -> None:
+        """Wait for the device, so that `values` has every step."""
         if self._local:
             self._sum_over_ranks()
-        new = (self._count_not_finite() - self._infinite_at_start).clamp(min=0)
-        dist.all_reduce(new)
-        spoilt = new.item()
         while self._copies:
-            self._read(self._copies.popleft()[0])
-        if spoilt and dist.get_backend() != "fake":
+            losses, copied = self._copies.popleft()
+            self._clock.wait_for(copied)
+            self._read(losses)
+
+    def require_finite(self) -> None:
+        """Check the weights too. Call this before anything is saved."""
+        self.catch_up()
+        new = (count_not_finite(self.trainer.model) - self._infinite_at_start).clamp(min=0)
+        dist.all_reduce(new)
+        if new.item() and dist.get_backend() != "fake":
             raise NotFinite(f"Some weights are NaN or infinite after step {len(self.values)}.")
 
     def _sum_over_ranks(self) -> None:
@@ -57,11 +69,3 @@ class LossCurve:
             if not math.isfinite(loss) and dist.get_backend() != "fake":  # fake ranks send no real values
                 raise NotFinite(f"The loss is {loss} at step {len(self.values) + 1}.")
             self.values.append(loss)
-
-    @torch.no_grad()
-    def _count_not_finite(self) -> Tensor:
-        model, count = self.trainer.model, torch.zeros((), dtype=torch.int64, device=self.trainer.device)
-        for tensor in [*model.parameters(), *model.buffers()]:
-            for part in local_tensors(tensor):
-                count += part.isfinite().logical_not().sum()
-        return count

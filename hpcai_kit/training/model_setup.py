@@ -1,13 +1,19 @@
 """Building a workload's model: the same on every rank, with weights that small updates can change."""
 
-import random
+import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 
+from hpcai_kit.base.errors import Refused
+from hpcai_kit.training import meta_device
+from hpcai_kit.training.checkpoints.random_state import seed_everything
+from hpcai_kit.training.meta_device import is_large, is_meta
 from hpcai_kit.training.precision import DTYPES
 from hpcai_kit.training.recipe import Recipe
 from hpcai_kit.workloads.definition import Batch, Workload, evaluating, map_tensors
@@ -15,15 +21,70 @@ from hpcai_kit.workloads.definition import Batch, Workload, evaluating, map_tens
 _HALVES = (torch.bfloat16, torch.float16)
 
 
-def seed_everything(seed: int) -> None:
-    """Seed Python's, NumPy's and torch's global generators."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+def build_model(workload: Workload, recipe: Recipe, seed: int, will_load: bool = False) -> nn.Module:
+    """The workload's model, on the CPU. If weights `will_load`, it may be built on the meta device."""
+    model = _build(workload, recipe, seed)
+    if unset := [name for name, t in (*model.named_parameters(), *model.named_buffers()) if is_meta(t)]:
+        unsaved = [name for name in unset if name not in model.state_dict()]
+        if unsaved or not will_load:
+            lack = (
+                f"no saved weights hold {unsaved[0]}" if unsaved else "there is no load= to give it weights"
+            )
+            raise Refused(
+                f"The model of {workload.name} is on the meta device, and {lack}. Build it on the CPU: "
+                "under FSDP, only rank 0 allocates all of it."
+            )
+        meta_device.allocate(model)
+    return model
 
 
-def build_model(workload: Workload, recipe: Recipe, seed: int) -> nn.Module:
-    """The workload's model, on the CPU. A module that it leaves in eval mode stays there."""
+def outline(workload: Workload, recipe: Recipe, seed: int) -> nn.Module | None:
+    """The model with its large parameters on the meta device. None if it cannot be built that way."""
+    with (
+        suppress(Exception),
+        meta_device.large_parameters_on_meta(),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        model = _build(workload, recipe, seed)  # this fails if it reads its weights
+        if all(is_large(tensor) for tensor in tensors_of(model) if is_meta(tensor)):
+            return model
+    return None
+
+
+def throwaway_model(workload: Workload, lean: bool) -> nn.Module:
+    """For trying the loss. A `lean` one has noise for its large weights, which takes little memory."""
+    model = outline(workload, Recipe(), seed=0) if lean else None
+    model = _build(workload, Recipe(), seed=0) if model is None else model
+    meta_device.fill_with_noise(model)
+    return model
+
+
+def build_on_rank_zero(workload: Workload, recipe: Recipe, seed: int, will_load: bool) -> nn.Module:
+    """Every rank calls this. The others' large parameters are left unset, and take no memory yet."""
+    first = dist.get_rank() == 0
+    model = build_model(workload, recipe, seed, will_load) if first else outline(workload, recipe, seed)
+    found = None
+    with suppress(ValueError, RecursionError):  # an attribute that contains itself
+        found = None if model is None else meta_device.description(model)
+    dist.broadcast_object_list(wanted := [found])
+    if model is None or not (first or (found and [found] == wanted)):  # it drew other random numbers, say
+        return build_model(workload, recipe, seed, will_load)
+    meta_device.allocate(model)
+    return model
+
+
+@torch.no_grad()
+def scatter_from_rank_zero(model: nn.Module, values: dict[str, Tensor], device: torch.device) -> None:
+    """Send each rank its shards of rank 0's `values`, freeing each in turn. Every rank calls this."""
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, DTensor) and name in values:
+            parameter.copy_(distribute_tensor(values.pop(name), parameter.device_mesh, parameter.placements))
+        elif values.pop(name, None) is not None:
+            copy_from_rank_zero([parameter], device)
+
+
+def _build(workload: Workload, recipe: Recipe, seed: int) -> nn.Module:
+    """A module that the workload leaves in eval mode stays there."""
     seed_everything(seed)
     model = workload.model()
     if getattr(getattr(model, "config", None), "use_cache", False):

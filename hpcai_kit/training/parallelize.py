@@ -75,7 +75,7 @@ def parallelize(
         caller.mesh,
         workload.built_in,
         recipe.precision,
-        recipe.optimizer,
+        recipe.optimizer == "lazy_adamw" or (recipe.optimizer == "sgd" and not recipe.weight_decay),
         recipe.shard_ranks,
     )
     return recipe.parallelism.distribute(parts)

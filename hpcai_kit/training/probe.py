@@ -18,8 +18,10 @@ from torch.overrides import TorchFunctionMode
 from hpcai_kit.base.errors import Refused
 from hpcai_kit.measure.torch_private import is_fake, tensors_in
 from hpcai_kit.training.blocks import find_blocks
-from hpcai_kit.training.model_setup import build_model, seed_everything
+from hpcai_kit.training.checkpoints.random_state import seed_everything
+from hpcai_kit.training.model_setup import throwaway_model
 from hpcai_kit.training.recipe import Recipe
+from hpcai_kit.training.streams import opened
 from hpcai_kit.workloads.definition import Workload, to_device
 from hpcai_kit.workloads.weighting import Weighting
 
@@ -45,8 +47,9 @@ def probe(
     needs_weights = parts > 1 or (workload.held_out is not None and workload.score is None)
     if (workload.built_in and not workload.weight) or not (needs_weights or recipe.sharded):
         return Findings()
-    workload = _with_own_functions(workload)
-    model = build() if build else build_model(workload, Recipe(), seed=0)
+    workload = _with_own_functions(opened(workload, seed=0))
+    lean = recipe.sharded and dist.is_initialized() and dist.get_rank() > 0
+    model = build() if build else throwaway_model(workload, lean)
     size = max(1, workload.batch_size // parts)
     if device.type == "cuda":
         fits = sum(p.nbytes for p in model.parameters()) < torch.cuda.mem_get_info(device)[0] / 2

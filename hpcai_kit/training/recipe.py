@@ -31,6 +31,7 @@ class Recipe:
         accumulation: a rank splits its local batch into this many micro-batches.
         clip: the largest norm that the whole gradient may have.
         optimizer: "adamw" or "sgd". Under "tables", "lazy_adamw" updates only the rows that were read.
+        weight_decay: of all parameters; by default torch's, which is 0.01 for AdamW and 0 for SGD.
         schedule: of the learning rate: "constant", or "cosine", which falls towards zero at the last step.
         warmup: steps over which the learning rate first rises.
         tf32: multiply fp32 matrices on tensor cores, on NVIDIA GPUs from Ampere on.
@@ -55,6 +56,7 @@ class Recipe:
     accumulation: int = 1
     clip: float | None = None
     optimizer: str = "adamw"
+    weight_decay: float | None = None
     schedule: str = "constant"
     warmup: int = 0
     tf32: bool = False
@@ -87,6 +89,8 @@ class Recipe:
                 raise UsageError(f"{name} must be True or False; got {getattr(self, name)!r}.")
         if self.clip is not None:
             require_amount("clip", self.clip)
+        if self.weight_decay is not None:
+            require_amount("weight_decay", self.weight_decay, between=(0, 100))
         if self.memory_budget is not None:
             object.__setattr__(self, "memory_budget", parse_bytes(self.memory_budget))
         optional_count("shard_ranks", self.shard_ranks)
@@ -172,6 +176,10 @@ class Recipe:
             "compile": self.compile,
         }
         return " + ".join(text for text, shown in parts.items() if shown)
+
+    @property
+    def has_schedule(self) -> bool:
+        return self.schedule != "constant" or self.warmup > 0
 
     def lr_factor(self, done: int, steps: int) -> float:
         """The learning rate after `done` of `steps` steps, as a fraction of its peak."""

@@ -11,9 +11,12 @@ from hpcai_kit.base.errors import UsageError
 from hpcai_kit.launcher import Placement, RunFailed
 from hpcai_kit.launcher.runs import launch
 from hpcai_kit.training.checkpoints.checkpoint_folder import finished
-from hpcai_kit.training.checkpoints.resuming import require_same_data
 from hpcai_kit.training.loop import Plan
+from hpcai_kit.training.model_setup import build_model
 from hpcai_kit.training.probe import probe
+from hpcai_kit.training.resuming import require_same_data
+from hpcai_kit.training.schedule import own_optimizer
+from hpcai_kit.training.streams import is_stream
 
 # What a login node can spare. Past either limit the ranks check, before their first step.
 MAX_PARAMETERS, MAX_TIME = 500_000_000, "60s"
@@ -33,7 +36,8 @@ def raising_refusals() -> Iterator[None]:
 def check_before_queueing(plan: Plan, where: Placement) -> None:
     """Run the ranks' checks here first, in a process of their own."""
     resumes = plan.saving and plan.saving.folder and finished(plan.saving.folder)
-    if where.site.scheduler == "local" or where.held or (plan.workload.built_in and not resumes):
+    known = plan.workload.built_in and not (resumes or plan.workload.optimizer)
+    if where.site.scheduler == "local" or where.held or known:
         return
     parts = where.ranks // plan.recipe.model_ranks * plan.recipe.accumulation
     with suppress(RunFailed), raising_refusals():  # the model or the data may exist only on the cluster
@@ -56,8 +60,9 @@ def check_before_queueing(plan: Plan, where: Placement) -> None:
 
 
 def _check(plan: Plan, parts: int) -> None:
-    for newest in finished(plan.saving.folder)[-1:] if plan.saving and plan.saving.folder else ():
-        require_same_data(newest, plan.workload)
+    saved = finished(plan.saving.folder) if plan.saving and plan.saving.folder else []
+    if saved and not is_stream(plan.workload.data):  # a stream may depend on the number of ranks
+        require_same_data(saved[-1], plan.workload)
     count = 0
 
     def limit(_: nn.Module, __: str, parameter: nn.Parameter) -> None:
@@ -68,3 +73,8 @@ def _check(plan: Plan, parts: int) -> None:
 
     nn.modules.module.register_module_parameter_registration_hook(limit)
     probe(plan.workload, plan.recipe, torch.device("cpu"), parts)
+    if not plan.workload.built_in or plan.workload.optimizer:
+        count = 0
+        model = build_model(plan.workload, plan.recipe, plan.seed, will_load=bool(saved or plan.load))
+        if plan.workload.optimizer:
+            own_optimizer(plan.workload, plan.recipe, model)

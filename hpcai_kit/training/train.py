@@ -1,7 +1,8 @@
 """hk.train: one workload, one recipe, one run."""
 
-import math
+import inspect
 import os
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -9,20 +10,21 @@ from typing import Any
 
 import torch
 
-from hpcai_kit.base.checks import require_count
+from hpcai_kit.base.checks import optional_count, require_count
 from hpcai_kit.base.errors import UsageError
-from hpcai_kit.base.units import parse_time
 from hpcai_kit.launcher import Placement, hardware, place
 from hpcai_kit.launcher.placement import SiteName
 from hpcai_kit.launcher.runs import Run, allocated, launch_on
 from hpcai_kit.training import Recipe, sizing
-from hpcai_kit.training.checkpoints.checkpoint_folder import MANIFEST, finished
-from hpcai_kit.training.checkpoints.resuming import require_same_run
-from hpcai_kit.training.checkpoints.save_timer import Saving
+from hpcai_kit.training.checkpoints.checkpoint_folder import finished, usable
+from hpcai_kit.training.checkpoints.save_timer import parse_interval
 from hpcai_kit.training.checkpoints.state import locate, saved_shapes
 from hpcai_kit.training.loop import Plan, train_rank
 from hpcai_kit.training.refusals import check_before_queueing, raising_refusals
+from hpcai_kit.training.resuming import Saving, require_same_run
+from hpcai_kit.training.schedule import require_compatible
 from hpcai_kit.training.splitting.degrees import require_splittable
+from hpcai_kit.training.streams import is_stream
 from hpcai_kit.workloads import Workload
 
 
@@ -37,6 +39,8 @@ def train(
     batch_size: int | None = None,
     lr: float | None = None,
     seed: int = 0,
+    eval_every: int | None = None,
+    on_step: Callable[[int, dict[str, float]], object] | None = None,
     save: str | os.PathLike[str] | None = None,
     load: str | os.PathLike[str] | None = None,
     checkpoints: str | os.PathLike[str] | None = None,
@@ -57,6 +61,8 @@ def train(
         ranks: the number of devices; by default all that the site offers.
         steps, batch_size, lr: replace the workload's. The batch is the global one.
         seed: of the weights, the order of samples, and every global generator.
+        eval_every: also evaluate after every so many steps. The summary's `validation` has the metrics.
+        on_step: rank 0 calls `on_step(step, values)` after each step, with "loss", "lr" and any metrics.
         save: a file for the weights at the end.
         load: weights to start a new run from: such a file, or a checkpoint.
         checkpoints: a folder to save to. The run goes on from the newest checkpoint in it.
@@ -78,6 +84,11 @@ def train(
         workload = built_in(workload, where, checkpoints, load)
     workload = changed(workload, steps=steps, batch_size=batch_size, lr=lr)
     plan = make_plan(workload, for_workload(recipe, workload), where, label, seed)
+    if eval_every is not None and workload.held_out is None:
+        raise UsageError(f"eval_every needs data to evaluate on, and {workload.name} has no held_out=.")
+    if on_step is not None and not _takes_two(on_step):
+        raise UsageError("on_step= takes a function of the step's number and a dictionary of values.")
+    plan = replace(plan, eval_every=optional_count("eval_every", eval_every), on_step=on_step)
     if load is not None:
         plan = replace(plan, load=locate(Path(load).expanduser().resolve()))
     if checkpoints is not None or requeue:
@@ -101,6 +112,14 @@ def train(
         return run_plan(plan, held, backend=backend, time=time, requeue=requeue, quiet=quiet)
 
 
+def _takes_two(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(1, {})
+    except (TypeError, ValueError) as error:
+        return isinstance(error, ValueError)  # a built-in function may have no signature to read
+    return True
+
+
 def for_workload(recipe: Recipe, workload: Workload) -> Recipe:
     """A workload may say what the strategy "auto" means for it."""
     if recipe.strategy == "auto" and workload.strategy and recipe.model_ranks == 1:
@@ -120,6 +139,8 @@ def changed(workload: Workload, **changes: Any) -> Workload:
     """The workload with the changes that are not None."""
     if not isinstance(workload, Workload):
         raise UsageError(f'Give a name, as "climate", or an hk.Workload, not a {type(workload).__name__}.')
+    if workload.optimizer and changes.get("lr") is not None:
+        raise UsageError("The workload's own optimizer sets the learning rate, so lr= would have no effect.")
     return replace(workload, **{name: value for name, value in changes.items() if value is not None})
 
 
@@ -153,6 +174,9 @@ def narrowed(where: Placement, recipe: Recipe) -> Placement:
 def make_plan(workload: Workload, recipe: Recipe, where: Placement, label: str | None, seed: int) -> Plan:
     require_count("seed", seed, least=0)
     require_splittable(workload, recipe, where.ranks)
+    require_compatible(workload, recipe)
+    if recipe.workers and is_stream(workload.data):
+        raise UsageError("A stream is read in order by the rank itself, so it takes no workers.")
     recipe = recipe.on(where.ranks, where.nodes, workload.batch_size)
     devices = where.ranks if recipe.parallelism.one_process else 1
     return Plan(workload, recipe, label or recipe.label, seed % 2**32, devices)
@@ -163,22 +187,13 @@ def plan_saving(
 ) -> Saving:
     """Whatever would stop the run from saving or resuming is refused now, not after the wait in the queue."""
     require_count("keep", keep)
-    folder = None if path is None else Path(path).expanduser().resolve()
-    if folder is not None:
-        nearest = next(above for above in (folder, *folder.parents) if os.path.exists(above))
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise UsageError(f"Cannot keep checkpoints in {folder}: name a folder that you may write to.")
-        if (folder / MANIFEST).exists():
-            raise UsageError(f"{folder} is one checkpoint. Give the folder that holds it: {folder.parent}.")
+    parse_interval(every)
+    folder = None if path is None else usable(path)
     # Weights from the folder itself are those that the run goes on from anyway.
     load = None if plan.load is None or plan.load.parent == folder else _identity(plan.load)
     for newest in finished(folder)[-1:] if folder else ():
         require_same_run(newest, plan.workload, plan.recipe, plan.seed, load)
-    if every is None or (isinstance(every, str) and not every.isdecimal()):
-        return Saving(folder, every_seconds=parse_time(every or "10m") or math.inf, keep=keep, load=load)
-    every = int(every) if isinstance(every, str) else every  # as the command line gives it
-    require_count("checkpoint_every", every)
-    return Saving(folder, every_steps=every, keep=keep, load=load)
+    return Saving(folder, every or "10m", keep, load=load)
 
 
 def _identity(weights: Path | None) -> str | None:

@@ -10,10 +10,13 @@ from torch import Tensor, nn
 
 from hpcai_kit.base.errors import Refused, UsageError
 from hpcai_kit.measure.torch_private import local_tensors, multiply_all
+from hpcai_kit.training.checkpoints.random_state import seed_everything
+from hpcai_kit.training.meta_device import is_large
 from hpcai_kit.training.model_setup import (
     build_model,
+    build_on_rank_zero,
     copy_from_rank_zero,
-    seed_everything,
+    scatter_from_rank_zero,
     tensors_of,
     to_fp32,
 )
@@ -21,6 +24,7 @@ from hpcai_kit.training.parallelize import parallelize
 from hpcai_kit.training.precision import autocast
 from hpcai_kit.training.probe import probe
 from hpcai_kit.training.recipe import Recipe
+from hpcai_kit.training.schedule import Schedule, own_optimizer
 from hpcai_kit.training.splitting.gradients import SplitGradients, average_gradients
 from hpcai_kit.training.splitting.stages import Pipeline, Stage
 from hpcai_kit.workloads import Batch, Workload
@@ -37,34 +41,47 @@ class Trainer:
         seed: int = 0,
         devices: int = 1,
         build: Callable[[], nn.Module] | None = None,  # a dry run's model, which has no data
+        will_load: bool = False,  # saved weights will replace the model's own
     ) -> None:
         self.workload, self.recipe, self.device = workload, recipe, device
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
-        self.dp_rank, self.dp_size = recipe.data_parallel_rank(
-            self.rank, self.ranks
-        )  # the same, without tp and pp
+        self.dp_rank, self.dp_size = recipe.data_parallel_rank(self.rank, self.ranks)  # without tp and pp
         self.strategy, self.steps_done = recipe.parallelism, 0
         self.parts = self.dp_size * devices * recipe.accumulation * (recipe.microbatches or 1)  # of a batch
+        self.micro_batch_size = workload.batch_size // self.parts
 
         findings = probe(workload, recipe, device, self.parts, build)
         self.weighting = findings.weighting
         self._weighted = self.parts > 1 and self.weighting.per_sample is not None
         self._loss = workload.weighted_loss() if self._weighted else workload.loss
 
-        self.model = build() if build else build_model(workload, recipe, seed)
+        has_peers = self.ranks > 1 and dist.get_backend() != "fake"
+        once = has_peers and recipe.sharded and recipe.model_ranks == 1  # so a node needs room for one copy
+        make = build_on_rank_zero if once else build_model
+        self.model = build() if build else make(workload, recipe, seed, will_load)
         seed_everything(seed + 1 + self.dp_rank)  # the same weights on every rank, but its own dropout masks
         if not any(parameter.requires_grad for parameter in self.model.parameters()):
             raise Refused(f"The model of {workload.name} has no parameters to train.")
-        if self.ranks > 1 and not workload.built_in and dist.get_backend() != "fake":
-            copy_from_rank_zero(tensors_of(self.model), device)  # no seed reaches np.random.default_rng()
+        large = {name: p.detach() for name, p in self.model.named_parameters() if once and is_large(p)}
+        if large or (has_peers and not workload.built_in):  # no seed reaches np.random.default_rng()
+            copy_from_rank_zero([t for t in tensors_of(self.model) if not (once and is_large(t))], device)
         # Counted now: a rank may keep only its own stage, or its own tables.
         self.whole_size = sum(p.numel() for p in self.model.parameters())
         self.parallel = parallelize(self.model, workload, recipe, device, devices, findings.unshardable)
+        scatter_from_rank_zero(self.model, {} if will_load else large, device)
         mesh = getattr(self.parallel, "mesh", None)  # of a model that tp or pp has split
 
         # After sharding, these are the shards. A frozen one may be trained later.
         parameters = [p for p in self.model.parameters() if p.is_floating_point() or p.is_complex()]
-        self.optimizer = self.strategy.optimizer(parameters, recipe.optimizer, workload.lr, mesh)
+        if workload.optimizer:
+            self.optimizer = self.strategy.adopt(own_optimizer(workload, recipe, self.model), mesh)
+        else:
+            self.optimizer = self.strategy.optimizer(parameters, recipe.optimizer, workload.lr, mesh)
+        if recipe.weight_decay is not None:
+            for settings in (self.optimizer.defaults, *self.optimizer.param_groups):
+                settings["weight_decay"] = recipe.weight_decay
+        self.schedule = Schedule(workload, recipe, self.optimizer)
+        self._not_updated = self._unknown_to_optimizer(parameters) if workload.optimizer else []
         self._frozen = [p for p in parameters if not p.requires_grad]
         left_out = self.strategy.not_averaged(parameters)
         self._left_out = left_out if self.dp_size > 1 and mesh is None else []
@@ -82,12 +99,13 @@ class Trainer:
         Gives the mean loss, still on the device: reading it would make the CPU wait for the GPU.
         """
         loss = self.compute_gradients(batches, sizes)
-        for group in self.optimizer.param_groups:  # from the step's number, so a resumed run has the same
-            group["lr"] = self.workload.lr * self.recipe.lr_factor(self.steps_done, self.workload.steps)
+        self.schedule.before_step(self.steps_done)
+        self.last_lr = self.optimizer.param_groups[0].get("lr")
         stepper: Any = self.split or self.optimizer
         self.scaler.step(stepper)  # skips the update if fp16 overflowed
         self.scaler.update()
         self.optimizer.zero_grad()
+        self.schedule.after_step()
         self.steps_done += 1
         return loss
 
@@ -123,6 +141,8 @@ class Trainer:
 
         self.start_training([p for p in self._frozen if p.requires_grad])
         average_gradients([p for p in self._left_out if p.requires_grad])
+        for parameter in self._not_updated:  # nothing else would clear these, and clipping would count them
+            parameter.grad = None
         zero = torch.zeros((), device=self.device)  # only a pipeline's last stage has losses
         loss = sum(losses, zero)
         if self._weighted:
@@ -150,10 +170,15 @@ class Trainer:
         """Prepare parameters that were frozen. ZeRO-1 leaves them out until now, or it would send them."""
         if not parameters:
             return
-        known = {p for group in self.optimizer.param_groups for p in group["params"]}
         for parameter in parameters:
             to_fp32(parameter)
-        if new := [p for p in parameters if p not in known]:
+        if not self.workload.optimizer and (new := self._unknown_to_optimizer(parameters)):
+            if self.workload.scheduler:
+                raise Refused("To unfreeze layers under ZeRO-1 with a scheduler, give optimizer= as well.")
             self.optimizer.add_param_group({"params": new})
         started = set(parameters)
         self._frozen = [p for p in self._frozen if p not in started]
+
+    def _unknown_to_optimizer(self, parameters: list[nn.Parameter]) -> list[nn.Parameter]:
+        known = {p for group in self.optimizer.param_groups for p in group["params"]}
+        return [parameter for parameter in parameters if parameter not in known]

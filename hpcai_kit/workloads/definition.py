@@ -1,11 +1,13 @@
 """What is trained: a model, its data and its loss. Nothing here knows about ranks."""
 
+import copy
 import os
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from hpcai_kit.workloads.weighting import TargetCounter, Weighting, find_weighti
 Batch = Any  # what `collate` makes of a list of samples: tensors, in tuples, lists or dictionaries
 Source = str | os.PathLike[str] | None  # where the user's data is, if they gave any
 Scores = dict[str, Tensor]  # a name -> one value per sample
+MAX_LISTED = 1_000_000  # samples of a stream that is evaluated or predicted on, and so is held in memory
 _WEIGHT = "held_out_loss weight"
 
 
@@ -35,13 +38,15 @@ class Workload:
 
     Args:
         model: a function that builds a new model. Each rank calls it with the same seed.
-        data: anything with `len()` and indexing, such as a torch Dataset.
+        data: anything with `len()` and indexing, such as a torch Dataset; or an IterableDataset.
         loss: `loss(model, batch)` gives one number, a mean over the batch.
         weight: `weight(batch)` gives what the loss is a mean over, such as unmasked cells. By default that is
             the targets of its cross-entropy, or else the samples.
         check_split: refuse a loss that changes when its batch is split.
         batch_size: the global batch, of all ranks together.
         lr, steps: the learning rate, and how long `hk.train` runs.
+        optimizer: `optimizer(model)` gives your own optimizer, in place of the recipe's and of `lr`.
+        scheduler: `scheduler(optimizer, steps)` gives your own scheduler. It steps after the optimizer.
         name: for summaries.
         collate: makes a batch from a list of samples.
         blocks: `blocks(model)` gives the layers to shard and checkpoint one by one; by default its repeated
@@ -64,6 +69,8 @@ class Workload:
     batch_size: int = field(default=32, kw_only=True)
     lr: float = field(default=1e-3, kw_only=True)
     steps: int = field(default=20, kw_only=True)
+    optimizer: Callable[[nn.Module], torch.optim.Optimizer] | None = field(default=None, kw_only=True)
+    scheduler: Callable[[torch.optim.Optimizer, int], Any] | None = field(default=None, kw_only=True)
     name: str = field(default="workload", kw_only=True)
     collate: Callable[[list[Any]], Batch] = field(default=default_collate, kw_only=True)
     blocks: Callable[[nn.Module], list[nn.Module]] | None = field(default=None, kw_only=True)
@@ -89,6 +96,16 @@ class Workload:
             raise UsageError(
                 'weight= takes a function of a batch, such as lambda batch: batch["mask"].sum().'
             )
+        if self.optimizer is not None and (isinstance(self.optimizer, type) or not callable(self.optimizer)):
+            raise UsageError(
+                "optimizer= takes a function of the model, "
+                "such as optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=0.1)."
+            )
+        if self.scheduler is not None and not callable(self.scheduler):
+            raise UsageError(
+                "scheduler= takes a function of the optimizer and the number of steps, "
+                "such as scheduler=lambda optimizer, steps: CosineAnnealingLR(optimizer, steps)."
+            )
         _require_samples("data", self.data)
         if self.held_out is not None:
             _require_samples("held_out", self.held_out)
@@ -97,8 +114,12 @@ class Workload:
         require_amount("lr", self.lr)
 
     def __repr__(self) -> str:
-        held_out = "" if self.held_out is None else f", {len(self.held_out):,} held out"
-        return f"<Workload {self.name}: {len(self.data):,} samples{held_out}, batch {self.batch_size}>"
+        data, held_out = (
+            "a stream of" if is_iterable(part) else f"{len(part):,}" if part is not None else None
+            for part in (self.data, self.held_out)
+        )
+        held_out = f", {held_out.removesuffix(' of')} held out" if held_out else ""
+        return f"<Workload {self.name}: {data} samples{held_out}, batch {self.batch_size}>"
 
     @property
     def built_in(self) -> bool:
@@ -110,7 +131,8 @@ class Workload:
         """`size` samples in order from `start`, wrapping around at the end of the data."""
         size = self.batch_size if size is None else size
         require_count("size", size)
-        return self.fetch(self.data, [(start + i) % len(self.data) for i in range(size)])
+        data = indexed(self.data, start + size)
+        return self.fetch(data, [(start + i) % len(data) for i in range(size)])
 
     def fetch(self, data: Any, indices: list[int]) -> Batch:
         """These samples as a batch. As in a DataLoader, data with `__getitems__` gives them in one call."""
@@ -156,6 +178,8 @@ class Workload:
         """The metrics of `model` over all the held-out data, in this process."""
         if self.held_out is None:
             raise UsageError(f"{self.name} has no held_out= data to evaluate on.")
+        if is_iterable(self.held_out):
+            return replace(self, held_out=indexed(self.held_out)).evaluate(model)
         device, parts = next(model.parameters()).device, []
         weighted = not self.score and bool(self.weighting(model, self.held_out, 2).per_sample)
         with evaluating(model):
@@ -236,11 +260,27 @@ def one_file(data: Source) -> Path | None:
     return path
 
 
+def is_iterable(data: Any) -> bool:
+    return isinstance(data, IterableDataset)
+
+
+def indexed(data: Any, samples: int = MAX_LISTED + 1) -> Any:
+    """A data set as it is, or a stream's first samples. They come from a copy: reading may change it."""
+    return require_listable(list(islice(copy.deepcopy(data), samples))) if is_iterable(data) else data
+
+
+def require_listable(samples: list[Any]) -> list[Any]:
+    if not 0 < len(samples) <= MAX_LISTED:
+        raise UsageError(f"A stream that is read whole must give from 1 to {MAX_LISTED:,} samples.")
+    return samples
+
+
 def _require_samples(name: str, data: Any) -> None:
-    indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
-    if not indexed or isinstance(data, IterableDataset | str | bytes):
+    if is_iterable(data):
+        return
+    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")) or isinstance(data, str | bytes):
         raise UsageError(
-            f"{name}= takes a data set with len() and indexing, so that it can be sharded; "
+            f"{name}= takes a data set with len() and indexing, or an IterableDataset; "
             f"got a {type(data).__name__}." + (" Pass its .dataset." if hasattr(data, "dataset") else "")
         )
     if len(data) == 0:

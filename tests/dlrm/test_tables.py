@@ -19,10 +19,10 @@ from hpcai_kit.dlrm.lazy_adamw import LazyAdamW
 from hpcai_kit.dlrm.tables import assign, place_tables
 from hpcai_kit.training.batches import global_batches, load, micro_batches
 from hpcai_kit.training.checkpoints import state
-from hpcai_kit.training.checkpoints.resuming import Checkpoints, newest_checkpoint
-from hpcai_kit.training.checkpoints.save_timer import Saving
+from hpcai_kit.training.checkpoints.saver import newest_checkpoint
 from hpcai_kit.training.evaluation import evaluate
 from hpcai_kit.training.loss_curve import LossCurve
+from hpcai_kit.training.resuming import RunCheckpoints, Saving
 from hpcai_kit.training.trainer import Trainer
 
 FIVE = (3, 50, 7, 20, 11)  # rows of each table
@@ -174,9 +174,9 @@ def test_when_one_table_overflows_all_ranks_skip_the_step(ranks):
 def go_on(folder, steps):
     folder.mkdir(exist_ok=True)
     trainer = trainer_for(small(), optimizer="lazy_adamw")
-    checkpoints = Checkpoints(trainer, folder, Saving(folder, every_steps=1), 0)
+    checkpoints = RunCheckpoints(trainer, folder, Saving(folder, every=1), 0)
     newest = newest_checkpoint(folder)
-    curve = LossCurve(trainer, checkpoints.resume(newest)[0] if newest else ())
+    curve = checkpoints.resume(newest)[0] if newest else LossCurve(trainer)
     while trainer.steps_done < steps:
         curve.add(take_steps(trainer, 1), 1)
         checkpoints.save(curve)

@@ -18,9 +18,9 @@ import hpcai_kit as hk
 from hpcai_kit.training.batches import global_batches
 from hpcai_kit.training.blocks import find_blocks
 from hpcai_kit.training.checkpoints.checkpoint_folder import finished, read_manifest
-from hpcai_kit.training.checkpoints.save_timer import Saving
 from hpcai_kit.training.loop import Plan, train_rank
 from hpcai_kit.training.precision import autocast
+from hpcai_kit.training.resuming import Saving
 from tests.training import awkward
 
 R = hk.Recipe

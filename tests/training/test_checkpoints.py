@@ -23,10 +23,9 @@ import hpcai_kit as hk
 from hpcai_kit.cli.train import train as train_command
 from hpcai_kit.training.checkpoints import checkpoint_folder, state
 from hpcai_kit.training.checkpoints.checkpoint_folder import finished
-from hpcai_kit.training.checkpoints.resuming import Checkpoints
-from hpcai_kit.training.checkpoints.save_timer import Saving
 from hpcai_kit.training.checkpoints.weights_file import write_weights
 from hpcai_kit.training.loss_curve import LossCurve
+from hpcai_kit.training.resuming import RunCheckpoints, Saving
 from hpcai_kit.training.trainer import Trainer
 
 CPU = torch.device("cpu")
@@ -130,10 +129,10 @@ def test_optimizer_state_loads_with_gradients_attached_and_names_load_with_prefi
         (folder := tmp_path / strategy).mkdir(exist_ok=True)
         batches = itertools.repeat(workload.batch(3))
         (curve := LossCurve(trained)).add(trained.step(batches, [3]), 3)
-        Checkpoints(trained, folder, Saving(folder), 0).save(curve)
+        RunCheckpoints(trained, folder, Saving(folder), 0).save(curve)
         dist.barrier()
         fresh.compute_gradients(batches, [3])
-        Checkpoints(fresh, folder, Saving(folder), 0).resume(finished(folder)[-1])
+        RunCheckpoints(fresh, folder, Saving(folder), 0).resume(finished(folder)[-1])
         fresh.optimizer.zero_grad()
         for trainer in (trained, fresh):
             trainer.step(batches, [3])
@@ -150,7 +149,7 @@ def killed_at_file_operation(number, victim, folder):
     workload, seen = small(), []
     curve = LossCurve(trainer := Trainer(workload, hk.Recipe("fsdp"), CPU))
     folder.mkdir(exist_ok=True)
-    checkpoints = Checkpoints(trainer, folder, Saving(folder, every_steps=1, keep=1), seed=0)
+    checkpoints = RunCheckpoints(trainer, folder, Saving(folder, every=1, keep=1), seed=0)
 
     def count(event, arguments):
         deleting = event in ("os.remove", "os.rmdir")  # rmtree names these relative to an open folder
@@ -191,7 +190,7 @@ def test_kills_at_random_moments_of_a_run_that_does_little_but_save(tmp_path, un
     from hpcai_kit.training.loop import Plan, train_rank
 
     workload, chance = small(width=600, steps=10**6, lr=1e-4), random.Random(0)
-    plan = Plan(workload, hk.Recipe("fsdp"), "killed", saving=Saving(tmp_path, every_steps=1))
+    plan = Plan(workload, hk.Recipe("fsdp"), "killed", saving=Saving(tmp_path, every=1))
     done = within_a_save = 0
     for _ in range(20):
         run = hk.submit(train_rank, plan, ranks=2, device="cpu", quiet=True)

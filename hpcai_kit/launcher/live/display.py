@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from hpcai_kit.launcher import Job
 from hpcai_kit.launcher.live.html import status_html
 from hpcai_kit.launcher.live.status import Status, StatusReader, Table
-from hpcai_kit.launcher.output import OutputTail
+from hpcai_kit.launcher.output import MAX_LINES, OutputTail
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -144,7 +144,8 @@ class _LogView:
 def watching(job: Job) -> Iterator[Callable[[], None]]:
     """Gives a function to call again and again while waiting. It passes on output, and redraws the view."""
     view = _NotebookView() if notebook_shell() else _TerminalView() if sys.stderr.isatty() else _LogView()
-    reader, output = StatusReader(job), OutputTail(job.record)
+    whole = job.record.info.script and not notebook_shell()  # a terminal or a log can take all of it
+    reader, output = StatusReader(job), OutputTail(job.record, sys.maxsize if whole else MAX_LINES)
     next_redraw = time.monotonic() + _SHOW_AFTER
 
     def pass_on(lines: list[str]) -> None:

@@ -60,14 +60,19 @@ def _crash_site(record: RunRecord, rank: int) -> str:
     return tracebacks.crash_site(stack, cells)
 
 
+def _last_output(record: RunRecord, rank: int) -> str:
+    output = "\n".join(f"  {line}" for line in last_lines(record, rank, 6))
+    return output and f"\nIts last output:\n{output}{_hints(output)}"
+
+
 def _explain_exit(record: RunRecord, rank: int, ending: Event) -> Outcome:
     code = ending["code"]
     if code == DISK_FULL_EXIT:
         return disk_full(record, rank)
-    output = "\n".join(f"  {line}" for line in last_lines(record, rank, 6))
-    details = _crash_site(record, rank) + (f"\nIts last output:\n{output}" if output else "") + _hints(output)
+    details = _crash_site(record, rank) + _last_output(record, rank)
     if code >= 0:
-        report = f"Rank {rank} exited with status {code} before its function returned.{details}"
+        when = f"in {record.info.script}" if record.info.script else "before its function returned"
+        report = f"Rank {rank} exited with status {code} {when}.{details}"
         return Outcome("failed", "exit", rank, report)
     if code == -signal.SIGKILL and ending["oom_kill"]:
         report = f"Rank {rank} was killed because its machine ran out of memory.{details}\n\n{_OUT_OF_MEMORY}"
@@ -84,6 +89,12 @@ def _explain_error(record: RunRecord, rank: int, ending: Event) -> Outcome:
         return Outcome("failed", ending["cause"], rank, ending["report"])
     if ending["cause"] == "disk_full":
         return disk_full(record, rank)
+    if ending["cause"] == "exit" and record.info.script:
+        status = ending["error"].partition(": ")[2]
+        how = f"status {status}." if status.isdecimal() else f"an error: {status}"
+        place = "".join(f"\n{line}" for line in ending["traceback"].splitlines() if line.startswith("  "))
+        report = f"On rank {rank}, {record.info.script} exited with {how}{place}{_last_output(record, rank)}"
+        return Outcome("failed", "exit", rank, report)
     headline = {
         "exception": f"Rank {rank} failed first, with {ending['error'].partition(chr(10))[0][:300]}",
         "out_of_memory": f"Rank {rank} ran out of memory.",
@@ -103,13 +114,17 @@ class Endings:
         self._ended: dict[int, Event] = {}
         self._trouble_since: float | None = None
 
+    def _is_fine(self, ending: Event) -> bool:
+        """A script may also leave with `os._exit(0)`."""
+        return ending["how"] == "returned" or (bool(self._record.info.script) and ending.get("code") == 0)
+
     def verdict(self) -> Outcome | None:
         record = self._record
         for name in record.rank_files():
             number, _, suffix = name.partition(".")
             if suffix == "end.json" and int(number) not in self._ended:
                 self._ended[int(number)] = read_json(record.rank_file(int(number), suffix))
-        failed = sorted((end["time"], rank) for rank, end in self._ended.items() if end["how"] != "returned")
+        failed = sorted((end["time"], rank) for rank, end in self._ended.items() if not self._is_fine(end))
         if not failed:
             return Outcome("finished") if len(self._ended) == record.info.ranks else None
 
@@ -131,7 +146,7 @@ class Endings:
 
     def _explain_echoes(self, echoing: list[int]) -> Outcome:
         where = self._ended[echoing[0]]["traceback"]
-        if returned := [rank for rank, ending in self._ended.items() if ending["how"] == "returned"]:
+        if returned := [rank for rank, ending in self._ended.items() if self._is_fine(ending)]:
             report = (
                 f"{format_ranks(returned).capitalize()} left the process group and returned while "
                 f"{format_ranks(echoing)} still needed it. Every rank must call the same collectives."

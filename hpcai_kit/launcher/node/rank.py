@@ -28,9 +28,12 @@ from hpcai_kit.launcher.node import rendezvous, shutdown, tracebacks
 from hpcai_kit.launcher.node.failures import DISK_FULL_EXIT
 from hpcai_kit.launcher.node.heartbeat import Heartbeat
 from hpcai_kit.launcher.node.rank_spec import RankSpec
+from hpcai_kit.launcher.node.script import run_script
+from hpcai_kit.launcher.script import Script
 from hpcai_kit.measure import telemetry
 from hpcai_kit.measure.meter import flush_meters
 from hpcai_kit.measure.torch_private import import_what_training_will, old_gloo
+from hpcai_kit.measure.torch_private.scripts import when_cuda_starts
 from hpcai_kit.records import Event, RunRecord, emit, journal
 
 _WAIT_AFTER_FAILURE = 30.0  # seconds
@@ -80,6 +83,10 @@ def _restore(around: shipping.KernelState) -> None:
     own = [entry for entry in sys.path if entry not in around.path]
     # In another environment, such as a container's, the kernel's packages must not replace this one's.
     sys.path[:] = around.path + own if around.prefix == sys.prefix else sys.path + around.path
+
+
+def _restore_for_function(around: shipping.KernelState) -> None:
+    """A script gets none of this: it must compute what it does under torchrun."""
     tracebacks.remember_cells(around.sources)
     # Workers that are spawned, not forked, get a cell's Dataset class the way that we did.
     ForkingPickler.reducer_override = lambda _, obj: shipping.reduce_from_cell(obj)  # type: ignore[method-assign]
@@ -106,7 +113,10 @@ def _take_place(record: RunRecord, rank: int) -> torch.device:
         threads = max(1, min(threads, int(asked)))
     threads = info.threads or threads
     torch.set_num_threads(threads)
-    if info.device == "cuda":
+    if info.device == "cuda" and info.script:  # CUDA must not start before the script has set its variables
+        device = torch.device("cuda", local_rank)
+        hardware.skip_gpus(index - local_rank)
+    elif info.device == "cuda":
         device = _claim_gpu(index, neighbours, hardware.ranks_per_gpu() if info.scheduler == "local" else 1)
     else:
         device = torch.device("cpu")
@@ -129,13 +139,19 @@ def _take_place(record: RunRecord, rank: int) -> torch.device:
         pid=os.getpid(),
         node=node,
         device=str(device),
-        device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name(),
+        device_name=_device_name(device),
         threads=threads,
         torch=str(torch.__version__),
     )
     if os.environ.get("HPCAI_TELEMETRY") != "0":
         _start_telemetry(record, rank, device, index, neighbours)
     return device
+
+
+def _device_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return _cpu_name()
+    return torch.cuda.get_device_name(device) if torch.cuda.is_initialized() else "GPU"
 
 
 def _claim_gpu(index: int, neighbours: int, ranks_per_gpu: int) -> torch.device:
@@ -157,11 +173,16 @@ def _claim_gpu(index: int, neighbours: int, ranks_per_gpu: int) -> torch.device:
 def _start_telemetry(record: RunRecord, rank: int, device: torch.device, index: int, neighbours: int) -> None:
     """A machine's first rank also watches the GPUs that the job was given, and that no rank took."""
     sampler = telemetry.Sampler(record.rank_file(rank, "telemetry.jsonl"), for_host=index == 0)
-    if device.type == "cuda":
+
+    def watch_gpus() -> None:
         given = [str(torch.cuda.get_device_properties(i).uuid) for i in range(torch.cuda.device_count())]
         if record.info.scheduler in ("local", "held"):  # the others are free for other runs
             given = given[:neighbours]
-        sampler.watch_gpus([given[device.index], *(given[neighbours:] if index == 0 else ())], given)
+        own = given[device.index % len(given)]  # a script may have hidden the others
+        sampler.watch_gpus([own, *(given[neighbours:] if index == 0 else ())], given)
+
+    if device.type == "cuda":
+        when_cuda_starts(watch_gpus)
     sampler.start()
 
 
@@ -184,7 +205,7 @@ def _failure(raised: BaseException, record: RunRecord) -> Event:
         "error": text[:2000],
         "type": type(error).__name__,
         "from_torch": isinstance(error, RuntimeError),
-        "traceback": tracebacks.describe(raised, to_own_line=cause == "out_of_memory"),
+        "traceback": tracebacks.describe(raised, to_own_line=cause in ("out_of_memory", "exit")),
     }
 
 
@@ -218,18 +239,20 @@ def main(spec: RankSpec) -> None:
         with shipping.open_own_pickle(record.call_file, record.info.python) as file:
             around = pickle.load(file)
             _restore(around)
+            if not record.info.script:
+                _restore_for_function(around)
             write_json(record.rank_file(rank, "cells.json"), around.sources)
             device = _take_place(record, rank)
             old_gloo.fix_reduce_scatter()
             keep_alive.append(rendezvous.meet(record, rank))
             rendezvous.join(record.info, rank, device)
             function, args = shipping.unpack_call(file)
-        value = function(*args)
+        value = run_script(function, record, rank) if isinstance(function, Script) else function(*args)
         if os.getpid() != pid:
             _leave_as_forked_child(None)
         shutdown.join_threads()
         flush_meters()
-        if device.type == "cuda":
+        if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # so that a failed kernel is this rank's error
         result = shipping.pack_result(value, rank)
         if sampler := telemetry.current():

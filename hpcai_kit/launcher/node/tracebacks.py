@@ -41,7 +41,8 @@ def _is_users(file: str) -> bool:
 
 
 def _is_plumbing(file: str) -> bool:
-    return file.startswith((_LAUNCHER, "<string>", "<frozen runpy")) or "/submitit/" in file
+    hooks = file.endswith(("measure/script_meter.py", "torch_private/scripts.py"))
+    return hooks or file.startswith((_LAUNCHER, "<string>", "<frozen runpy")) or "/submitit/" in file
 
 
 def _stack_of(thread: int) -> list[tuple[str, int, str]]:

@@ -121,6 +121,15 @@ def averaged_by(wrapper: nn.parallel.DistributedDataParallel) -> list[nn.Paramet
     return wrapper._module_parameters
 
 
+def plain_optimizers(given: Any) -> list[Any]:
+    """None, one or several, as a list. A wrapper that runs no hooks, such as accelerate's, is removed."""
+    found = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+    for place in range(len(found)):
+        while not hasattr(found[place], "_optimizer_step_pre_hooks") and hasattr(found[place], "optimizer"):
+            found[place] = found[place].optimizer
+    return found
+
+
 def is_compiled(model: nn.Module) -> bool:
     return any(hasattr(m, "_orig_mod") or m._compiled_call_impl is not None for m in model.modules())
 
@@ -298,6 +307,12 @@ def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
     """In place, and on a GPU in one kernel."""
     with torch.no_grad():
         torch._foreach_mul_(tensors, factor)
+
+
+def is_wrappers_attribute(module: Any, name: str) -> bool:
+    """Whether `module` is DDP or the like, and this is where it keeps the module that it wraps."""
+    parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+    return name in ("_orig_mod", "_checkpoint_wrapped_module") or (parallel and name == "module")
 
 
 def plain_name(name: str) -> str:

@@ -114,9 +114,9 @@ class _SeesTargets(TorchFunctionMode):
 def _fake_model(fake: Any, workload: Workload, recipe: Recipe) -> nn.Module:
     try:
         with fake:
-            model = build_model(workload, recipe, seed=0)
+            model = build_model(workload, recipe, seed=0, will_load=True)
     except RuntimeError:  # it loads, converts or looks at its weights, so they must be real for a moment
-        model = build_model(workload, recipe, seed=0)
+        model = build_model(workload, recipe, seed=0, will_load=True)
     for module in model.modules():
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             if not torch_private.is_fake(tensor):

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from itertools import cycle
+from itertools import cycle, islice
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import ScaledTranslation
@@ -19,6 +20,8 @@ from hpcai_kit.measure.summary import KINDS, Summary
 
 _BAR = 0.58
 _STEP_COLOUR = "#56616B"
+_HELD_OUT = "held_out_loss"
+_POINTS: dict[str, Any] = {"marker": "o", "markerfacecolor": "white", "linestyle": "--", "lw": 1.2}
 
 
 @look.styled()
@@ -44,6 +47,8 @@ def plot_savings(*runs: Any) -> Figure:
         how += [] if predicted else ["Time: median step, with quartiles."]
     if any(run.loss for run in summaries):
         panels.append((_draw_loss, 1.0))
+    if any(run.validation and _HELD_OUT not in run.validation[0] for run in summaries):
+        panels.append((_draw_validation, 1.0))
     if len(batches := {run.global_batch for run in summaries if run.global_batch}) == 1:
         how.append(f"Global batch {batches.pop():,} throughout.")
 
@@ -206,11 +211,9 @@ def _draw_time(axes: Axes, summaries: Sequence[Summary]) -> None:
 def _draw_loss(axes: Axes, summaries: Sequence[Summary]) -> None:
     """Each curve is thinner than the one below it, so that curves which coincide can all be seen."""
     curves = [run for run in summaries if run.loss]
-    colours = cycle(["#D0D0D0", look.SKY, look.ORANGE, look.BLUE, look.PINK, look.GREEN])
-    for index, run in enumerate(curves):
+    for index, (run, colour) in enumerate(zip(curves, _colours(len(curves)), strict=True)):
         above = len(curves) - 1 - index
         losses = [math.nan if loss is None else loss for loss in run.loss]
-        colour = next(colours) if above else look.INK
         width = 1 + above * min(2.5, 11 / len(curves))
         marker = "o" if len(losses) == 1 else None
         axes.plot(
@@ -221,9 +224,35 @@ def _draw_loss(axes: Axes, summaries: Sequence[Summary]) -> None:
             marker=marker,
             label=look.short(run.label, 24),
         )
+    key = list(axes.get_lines())
+    if _draw_metric(axes, curves, _HELD_OUT):
+        key.append(Line2D([], [], color=look.MUTED, label="held out", **_POINTS))
     axes.set(title=_loss_title(loss_gap(curves)), xlabel="step", ylabel="loss")
+    _key(axes, key, 1 if len(key) <= 3 else 2)
+
+
+def _colours(count: int) -> list[str]:
+    others = cycle(["#D0D0D0", look.SKY, look.ORANGE, look.BLUE, look.PINK, look.GREEN])
+    return [*islice(others, count - 1), look.INK]
+
+
+def _draw_metric(axes: Axes, curves: Sequence[Summary], name: str) -> bool:
+    """One held-out metric over the steps, in the colour of each run's loss. False if no run has it."""
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    _key(axes, axes.get_lines(), 1 if len(curves) <= 3 else 2)
+    drawn = False
+    for run, colour in zip(curves, _colours(len(curves)), strict=True):
+        if points := [
+            (found["step"], found[name]) for found in run.validation if found.get(name) is not None
+        ]:
+            drawn = bool(axes.plot(*zip(*points, strict=True), color=colour, **_POINTS))
+    return drawn
+
+
+def _draw_validation(axes: Axes, summaries: Sequence[Summary]) -> None:
+    """The first metric of a workload that does not report its held-out loss."""
+    name = next(next(iter(run.validation[0])) for run in summaries if run.validation)
+    _draw_metric(axes, [run for run in summaries if run.loss], name)
+    axes.set(title="Held out", xlabel="step", ylabel=look.short(name, 24))
 
 
 def _loss_title(gap: float | None) -> str:

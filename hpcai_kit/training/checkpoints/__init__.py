@@ -1,1 +1,1 @@
-"""Saving and resuming. Read in this order: resuming, save_timer, checkpoint_folder, state, weights_file."""
+"""Saving and resuming. Read in this order: saver, training_state, checkpoint_folder, save_timer, state."""

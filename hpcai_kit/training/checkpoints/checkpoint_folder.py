@@ -12,7 +12,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_origin
 
@@ -21,7 +21,7 @@ from hpcai_kit.base.files import read_json, require_format
 from hpcai_kit.records import to_json
 
 FORMAT = 2
-MANIFEST, EXTRA_STATE, UNFINISHED = "checkpoint.json", "extra_state.pt", ".unfinished"
+MANIFEST, EXTRA_STATE, OBJECTS, UNFINISHED = "checkpoint.json", "extra_state.pt", "objects.pt", ".unfinished"
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -31,19 +31,36 @@ class Manifest:
 
     steps_done: int
     ranks: int
-    fixed: dict[str, Any]  # what a run must share with this one to go on from it
-    learning_rate: dict[str, Any]  # the schedule, of which `steps_done` is the only state
-    scaler: dict[str, Any]
-    loss: list[float | None]  # of every step so far
     files: dict[str, int]  # their sizes, to notice a copy that was cut short
-    # Since format 2: the fingerprint of the "data", and the weights that the run was told to "load".
-    origin: dict[str, Any]
+    pretrained: dict[str, Any] = field(default_factory=dict)  # a Hugging Face model's configuration
+    # Only hk.train fills the rest.
+    fixed: dict[str, Any] = field(default_factory=dict)  # what a run must share with this one to go on
+    learning_rate: dict[str, Any] = field(default_factory=dict)  # the schedule's settings
+    scaler: dict[str, Any] = field(default_factory=dict)
+    loss: list[float | None] = field(default_factory=list)  # of every step so far
+    validation: list[dict[str, Any]] = field(default_factory=list)
+    origin: dict[str, Any] = field(default_factory=dict)  # the fingerprint of the "data"; what "load" named
+
+
+def usable(path: str | os.PathLike[str]) -> Path:
+    """The folder, which need not exist yet. Refuses one that checkpoints cannot be kept in."""
+    folder = Path(path).expanduser().resolve()
+    nearest = next(above for above in (folder, *folder.parents) if os.path.exists(above))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UsageError(f"Cannot keep checkpoints in {folder}: name a folder that you may write to.")
+    if (folder / MANIFEST).exists():
+        raise UsageError(f"{folder} is one checkpoint. Give the folder that holds it: {folder.parent}.")
+    return folder
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
 
 
 def finished(folder: Path) -> list[Path]:
     """Oldest first."""
     found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+    return sorted(found, key=step_of)
 
 
 def read_manifest(checkpoint: Path) -> Manifest:
@@ -54,14 +71,15 @@ def read_manifest(checkpoint: Path) -> Manifest:
 
     stored = read_json(checkpoint / MANIFEST) if (checkpoint / MANIFEST).is_file() else None
     if not isinstance(stored, dict) or "format" not in stored:
-        raise damaged(f"it has no readable {MANIFEST}, or hk.train did not write it")
+        raise damaged(f"it has no readable {MANIFEST}, or hpcai-kit did not write it")
     require_format(stored["format"], FORMAT, checkpoint)
-    stored.setdefault("origin", {})
-    for field in fields(Manifest):
-        if not isinstance(stored.get(field.name), get_origin(field.type) or field.type):  # type: ignore[arg-type]
-            raise damaged(f"{MANIFEST} has no proper {field.name}")
-    manifest = Manifest(**{field.name: stored[field.name] for field in fields(Manifest)})
-    if manifest.steps_done != len(manifest.loss):
+    for later, empty in (("origin", {}), ("validation", []), ("pretrained", {})):  # than format 1
+        stored.setdefault(later, empty)
+    for entry in fields(Manifest):
+        if not isinstance(stored.get(entry.name), get_origin(entry.type) or entry.type):  # type: ignore[arg-type]
+            raise damaged(f"{MANIFEST} has no proper {entry.name}")
+    manifest = Manifest(**{entry.name: stored[entry.name] for entry in fields(Manifest)})
+    if manifest.fixed and manifest.steps_done != len(manifest.loss):
         raise damaged(f"it has {manifest.steps_done} steps, but {len(manifest.loss)} losses")
     for name, size in manifest.files.items():
         if not (checkpoint / name).is_file() or (checkpoint / name).stat().st_size != size:
@@ -113,8 +131,8 @@ def finish(folder: Path, manifest: Manifest, keep: int) -> None:
     """Once every rank's files are on disk: publish them, and only then delete the oldest."""
     draft = folder / UNFINISHED
     (draft / MANIFEST).write_text(to_json({"format": FORMAT, **asdict(manifest)}))
-    _to_disk(draft / MANIFEST)
-    _to_disk(draft)
+    for path in (*draft.glob("*.pt"), draft / MANIFEST, draft):
+        _to_disk(path)
     draft.rename(folder / f"step-{manifest.steps_done:09}")
     _to_disk(folder)
     for old in finished(folder)[:-keep]:

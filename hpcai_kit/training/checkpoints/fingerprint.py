@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from hpcai_kit.measure.torch_private import tensors_in
-from hpcai_kit.training.checkpoints.random_state import keeping_random_state
-from hpcai_kit.training.model_setup import seed_everything
+from hpcai_kit.training.checkpoints.random_state import keeping_random_state, seed_everything
 from hpcai_kit.workloads import Workload
 
 MAX_SAMPLES, MAX_SECONDS = 4096, 1.0

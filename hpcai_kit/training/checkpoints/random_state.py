@@ -10,6 +10,12 @@ import torch
 from torch import Tensor
 
 
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
 def get_random_state(with_cuda: bool = False) -> dict[str, Tensor]:
     _, words, gauss = random.getstate()
     numpy: Any = np.random.get_state()

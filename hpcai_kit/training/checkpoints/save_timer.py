@@ -3,49 +3,40 @@
 import math
 import os
 import time
-from dataclasses import dataclass
-from pathlib import Path
 
-import torch
 import torch.distributed as dist
 
-from hpcai_kit.training.trainer import Trainer
+from hpcai_kit.base.checks import require_count
+from hpcai_kit.base.units import parse_time
 
 
-@dataclass(frozen=True)
-class Saving:
-    """Where, and how often. A step just before a time limit is always saved."""
-
-    folder: Path | None  # None: in the run's own folder
-    every_steps: int | None = None
-    every_seconds: float = math.inf
-    keep: int = 2
-    at_end: bool = True
-    load: str | None = None  # identifies the weights that a new run starts from
+def parse_interval(every: int | str | None) -> tuple[int | None, float]:
+    """Steps or seconds. A number, also in a string as the command line gives it, counts steps."""
+    if every is None or (isinstance(every, str) and not every.isdecimal()):
+        return None, (every and parse_time(every)) or math.inf
+    return require_count("checkpoint_every", int(every) if isinstance(every, str) else every), math.inf
 
 
 class SaveTimer:
     """Says when to save. Saving is a collective and clocks differ, so rank 0 looks at its clock for all."""
 
-    def __init__(self, saving: Saving, trainer: Trainer) -> None:
-        self.saving, self.trainer = saving, trainer
-        self._deadline = float(os.environ.get("HPCAI_DEADLINE", math.inf))
-        self._saved_at = self._looked_at = self._asked_at = time.time()
+    def __init__(self, every: int | str | None) -> None:
+        self._every_steps, self._every_seconds = parse_interval(every)
+        # Slurm sets the second since release 23.02, also for a job that the kit did not start.
+        deadline = os.environ.get("HPCAI_DEADLINE") or os.environ.get("SLURM_JOB_END_TIME")
+        self._deadline = float(deadline or math.inf)
+        self._saved_at = self._looked_at = time.time()
         self._steps_between_looks = self._steps_to_next_look = 1
         self._save_seconds = min(60, (self._deadline - time.time()) / 10)  # a guess, until one is timed
 
-    def due(self) -> bool:
+    def due(self, done: int) -> bool:
         """Every rank calls this after every step, and gets the same answer."""
-        done, every = self.trainer.steps_done, self.saving.every_steps
-        self._asked_at = time.time()
         self._steps_to_next_look -= 1
         by_clock = self._steps_to_next_look == 0 and self._look()
-        at_end = self.saving.at_end and done == self.trainer.workload.steps
-        return by_clock or at_end or bool(every and done % every == 0)
+        return by_clock or bool(self._every_steps and done % self._every_steps == 0)
 
-    def saved(self) -> None:
-        self._saved_at = time.time()
-        self._save_seconds = self._saved_at - self._asked_at
+    def saved(self, seconds: float) -> None:
+        self._saved_at, self._save_seconds = time.time(), seconds
 
     def _look(self) -> bool:
         """About once a second, because the answer makes the CPU wait for the GPU."""
@@ -55,9 +46,10 @@ class SaveTimer:
         last_chance = self._deadline - now < 2 * (self._save_seconds + max(1, step_seconds))
         if last_chance:
             self._deadline = math.inf  # save once, then go on: the run may still finish in time
-        due = last_chance or now - self._saved_at >= self.saving.every_seconds
-        answer = torch.tensor([due, steps], device=self.trainer.device)
-        dist.broadcast(answer, 0)
+        answer = [(last_chance or now - self._saved_at >= self._every_seconds, steps)]
+        if dist.is_initialized() and dist.get_backend() != "fake":
+            dist.broadcast_object_list(answer)
         self._looked_at = now
-        self._steps_between_looks = self._steps_to_next_look = int(answer[1])
-        return bool(answer[0])
+        due, self._steps_between_looks = answer[0]
+        self._steps_to_next_look = self._steps_between_looks
+        return due

@@ -2,24 +2,79 @@
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.checkpoint import state_dict_loader
+from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from hpcai_kit.base.errors import UsageError
+from hpcai_kit.measure.torch_private import is_wrappers_attribute, local_tensors
 from hpcai_kit.training.checkpoints import checkpoint_folder
 from hpcai_kit.training.checkpoints.weights_file import Weights, is_extra_state, read_file
 
 _WRAPPERS = re.compile(r"^(?:module\.)+|(?<![^.])_orig_mod\.")  # what DDP and torch.compile add to names
+
+
+def from_each_rank(value: Any) -> list[Any]:
+    """Every rank calls this, and gets all their values."""
+    values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside DDP or torch.compile."""
+    inner = [child for name, child in model.named_children() if is_wrappers_attribute(model, name)]
+    return unwrapped(inner[0]) if inner else model
+
+
+def unwrapped_name(model: nn.Module, name: str) -> str:
+    """A tensor's name without what wrappers have added to it."""
+    kept, owner = [], model
+    for part in name.split("."):
+        kept += [] if is_wrappers_attribute(owner, part) else [part]
+        owner = getattr(owner, part, owner)
+    return ".".join(kept)
+
+
+def plain_state_dict(model: nn.Module) -> Weights:
+    return {unwrapped_name(model, name): value for name, value in model.state_dict().items()}
+
+
+def aliases(model: nn.Module) -> dict[str, str]:
+    """The later names of each tied parameter, with its first."""
+    first = {parameter: name for name, parameter in model.named_parameters()}
+    named = model.named_parameters(remove_duplicate=False)
+    return {name: first[parameter] for name, parameter in named if first[parameter] != name}
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass with no backward pass, FSDP's outermost parameters are still gathered."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+@torch.no_grad()
+def count_not_finite(model: nn.Module) -> Tensor:
+    """Among this rank's weights and buffers."""
+    reshard(model)
+    parts = [part for tensor in (*model.parameters(), *model.buffers()) for part in local_tensors(tensor)]
+    device = parts[0].device if parts else None
+    zero = torch.zeros((), dtype=torch.int64, device=device)
+    return sum((part.isfinite().logical_not().sum().to(device) for part in parts), zero)
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -55,13 +110,9 @@ def _held_by_each_rank(model: nn.Module) -> list[Weights]:
     """Shapes and types, without data. A rank may hold only some names: its tables, or its pipeline stage."""
     ours = {
         name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        for name, tensor in without_extra_state(model.state_dict()).items()
+        for name, tensor in without_extra_state(plain_state_dict(model)).items()
     }
-    if not dist.is_initialized():
-        return [ours]
-    held = [ours] * dist.get_world_size()
-    dist.all_gather_object(held, ours)
-    return held
+    return from_each_rank(ours)
 
 
 def _all_held(model: nn.Module) -> Weights:
@@ -78,11 +129,15 @@ def require_same_model(model: nn.Module, weights: Mapping[str, Any]) -> None:
         raise UsageError(f"The saved weights are another model's. These differ: {', '.join(differing[:5])}.")
 
 
-def load_weights(model: nn.Module, weights: Weights) -> None:
-    """Into a plain or a sharded model. Every rank calls this."""
-    ours = model.state_dict()
-    if not weights.keys() >= without_extra_state(ours).keys():
+def load_weights(model: nn.Module, source: Path | Weights) -> None:
+    """Into a plain or a sharded model. Every rank calls this, and reads only the parts that it holds."""
+    if isinstance(source, Path) and source.is_dir():
+        return load_checkpoint(model, locate(source), {})
+    weights, ours = read_file(source) if isinstance(source, Path) else source, model.state_dict()
+    tied = aliases(model)
+    if not weights.keys() | tied.keys() >= without_extra_state(ours).keys():
         weights = {_WRAPPERS.sub("", name): tensor for name, tensor in weights.items()}
+    weights = {name: weights[first] for name, first in tied.items() if first in weights} | weights
     require_same_model(model, weights)
     extra = {name: weights.get(name, own) for name, own in extra_state(ours).items()}
     tensors = {name: _like(tensor, weights[name]) for name, tensor in without_extra_state(ours).items()}
@@ -92,18 +147,41 @@ def load_weights(model: nn.Module, weights: Weights) -> None:
 def _like(model_tensor: Tensor, stored: Tensor) -> Tensor:
     if not isinstance(model_tensor, DTensor):
         return stored
-    stored = stored.to(model_tensor.device, copy=True)
-    return distribute_tensor(stored, model_tensor.device_mesh, model_tensor.placements)
+    mesh, placements = model_tensor.device_mesh, model_tensor.placements
+    return model_tensor.copy_(distribute_tensor(stored.detach(), mesh, placements, src_data_rank=None))
+
+
+def load_checkpoint(model: nn.Module, checkpoint: Path, more: dict[str, Any]) -> None:
+    """Load into the model and into the tensors of `more`, however they are sharded. Every rank calls this."""
+    stored, names = stored_tensors(checkpoint)["model"], model.state_dict().keys()
+    require_same_model(model, stored)
+    weights = without_extra_state(plain_state_dict(model))
+    weights |= {k: torch.empty_like(v, device="cpu") for k, v in extra_state(stored).items()}  # format 1
+    with _plain_errors():
+        state_dict_loader.load({"model": weights, **more}, checkpoint_id=checkpoint)
+    weights |= stored_objects(checkpoint, checkpoint_folder.EXTRA_STATE)
+    plain = {name: unwrapped_name(model, name) for name in names}
+    model.load_state_dict(
+        {name: weights[plain[name]] for name in names if plain[name] in weights}, strict=False
+    )
+
+
+def write_tensors(tensors: dict[str, Any], folder: Path) -> None:
+    """Every rank calls this. What several ranks hold is written once."""
+    with _plain_errors():
+        state_dict_saver.save(tensors, checkpoint_id=folder)
 
 
 def locate(path: Path) -> Path:
     """A file of weights, or one checkpoint: the newest, if `path` holds several. Refuses anything else."""
+    if (path / "model.safetensors").exists():  # a Hugging Face folder
+        path /= "model.safetensors"
     if not path.is_dir():
         read_weights(path)  # this maps the file, and reads next to nothing
         return path
     if not (path / checkpoint_folder.MANIFEST).exists():
         if not (found := checkpoint_folder.finished(path)):
-            raise UsageError(f"The folder {path} holds no checkpoint that hk.train wrote.")
+            raise UsageError(f"The folder {path} holds no checkpoint, and no model.safetensors.")
         path = found[-1]
     checkpoint_folder.read_manifest(path)
     return path
@@ -111,27 +189,27 @@ def locate(path: Path) -> Path:
 
 def read_weights(path: Path) -> Weights:
     """In this process alone, from a file or a folder of checkpoints."""
-    if not path.is_dir():
+    if not (path := locate(path) if path.is_dir() else path).is_dir():
         return read_file(path)
-    path = locate(path)
     weights = {name: torch.empty_like(t, device="cpu") for name, t in stored_tensors(path)["model"].items()}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is")  # that one process is loading
-        try:
+    try:
+        with _plain_errors():
             state_dict_loader.load({"model": weights}, checkpoint_id=path, no_dist=True)
-        except CheckpointException as error:
-            raise UsageError(f"The checkpoint {path} is damaged: {first_failure(error)}") from None
-    return weights | stored_extra_state(path)
+    except Exception as error:  # its files are pickles, which can fail in any way
+        raise UsageError(f"The checkpoint {path} is damaged: {error}") from None
+    return weights | stored_objects(path, checkpoint_folder.EXTRA_STATE)
 
 
 def saved_shapes(path: Path) -> list[torch.Size]:
     """The shapes of the weights in a file or a folder of checkpoints, without reading their data."""
-    weights = stored_tensors(locate(path))["model"] if path.is_dir() else read_weights(path)
+    path = locate(path)
+    weights = stored_tensors(path)["model"] if path.is_dir() else read_file(path)
     return [tensor.shape for tensor in without_extra_state(weights).values()]
 
 
-def stored_extra_state(checkpoint: Path) -> Weights:
-    file = checkpoint / checkpoint_folder.EXTRA_STATE
+def stored_objects(checkpoint: Path, name: str = checkpoint_folder.OBJECTS) -> dict[str, Any]:
+    """One of a checkpoint's pickles. Read its manifest first, which checks who owns it."""
+    file = checkpoint / name
     return torch.load(file, "cpu", weights_only=False) if file.exists() else {}
 
 
@@ -141,14 +219,20 @@ def stored_tensors(checkpoint: Path) -> dict[str, dict[str, Tensor]]:
         entries = FileSystemReader(checkpoint).read_metadata().state_dict_metadata
     except Exception as error:  # torch keeps this index as a pickle, which can fail in any way
         raise UsageError(f"The checkpoint {checkpoint} has an index that cannot be read: {error}") from None
-    parts: dict[str, dict[str, Tensor]] = {"model": {}, "optimizer": {}, "random": {}}
+    parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, entry in entries.items():
         part, _, name = key.partition(".")
-        if part in parts and isinstance(entry, TensorStorageMetadata):
+        if isinstance(entry, TensorStorageMetadata):
             parts[part][name] = torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
     return parts
 
 
-def first_failure(error: CheckpointException) -> BaseException:
-    """torch wraps every rank's error in one that `except Exception` misses. Give the cause itself."""
-    return error.failures[min(error.failures)][0]
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """torch wraps every rank's error in one that `except Exception` misses. Raise the cause itself."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is")  # that there is only one process
+        try:
+            yield
+        except CheckpointException as error:
+            raise error.failures[min(error.failures)][0] from None

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,21 +12,27 @@ from torch import Tensor, nn
 from hpcai_kit.base.checks import require_amount
 from hpcai_kit.base.errors import UsageError
 from hpcai_kit.launcher import device
-from hpcai_kit.launcher.runs import launch
+from hpcai_kit.launcher.runs import launch, launch_on
+from hpcai_kit.launcher.start import placement_of
 from hpcai_kit.measure.torch_private import plain_name, tensors_in
+from hpcai_kit.training import Recipe, train
+from hpcai_kit.training.checkpoints.random_state import keeping_random_state
 from hpcai_kit.training.gradient_check.causes import Comparison, Evidence, RankReport, Tensors, judge
+from hpcai_kit.training.gradient_check.of_recipe import gradients_on_rank
+from hpcai_kit.training.model_setup import build_model
+from hpcai_kit.training.refusals import raising_refusals
 from hpcai_kit.workloads import Workload
-from hpcai_kit.workloads.definition import Batch, map_tensors, to_device
+from hpcai_kit.workloads.definition import Batch, indexed, map_tensors, to_device
 
 
 def compare_gradients(
-    backward: Callable[[nn.Module, Batch], nn.Module | None],
+    backward: Callable[[nn.Module, Batch], nn.Module | None] | Recipe,
     workload: Workload,
     *,
     ranks: int = 2,
     batch_size: int | None = None,
     same_weights: bool = True,
-    tolerance: float = 1e-4,
+    tolerance: float | None = None,
     **options: Any,
 ) -> Comparison:
     """Compare the gradients of a parallel backward pass with those of one process.
@@ -33,12 +40,12 @@ def compare_gradients(
     Args:
         backward: `backward(model, batch)` runs on every rank, with a new model and the whole global batch. It
             takes its local batch, and stops before `optimizer.step()`. It may wrap or shard the model; if it
-            builds another, it returns that one.
+            builds another, it returns that one. Or an `hk.Recipe`, for what `hk.train` computes.
         workload: gives the model, the batch and the reference loss.
         batch_size: replaces the workload's.
         same_weights: False gives each rank different initial weights, so that `backward` must copy rank 0's.
-        tolerance: the relative error allowed in each parameter's gradient. 16-bit arithmetic needs about
-            0.05.
+        tolerance: the relative error allowed in each parameter's gradient; by default 1e-4. 16-bit
+            arithmetic needs about 0.05, which is the default for a recipe that has it.
         ranks, options: as for `hk.launch`. The ranks use the CPU unless `device=` says otherwise.
 
     Returns:
@@ -48,24 +55,30 @@ def compare_gradients(
         UsageError: if the request cannot work. Nothing is started.
         RunFailed: if a run fails.
     """
-    if not callable(backward) or not isinstance(workload, Workload):
+    recipe = backward if isinstance(backward, Recipe) else None
+    if not (recipe or callable(backward)) or not isinstance(workload, Workload):
         raise UsageError(
-            "compare_gradients takes your function backward(model, batch), then a workload: "
+            "compare_gradients takes your function backward(model, batch) or a recipe, then a workload: "
             'hk.workload("climate"), or hk.Workload(model=..., data=..., loss=...).'
         )
+    if tolerance is None:
+        tolerance = 0.05 if recipe and (recipe.precision != "fp32" or recipe.tf32) else 1e-4
     require_amount("tolerance", tolerance)
     if options.get("backend") == "fake":
         raise UsageError(
             'With backend="fake" the other ranks compute nothing, so there is nothing to compare.'
         )
     samples = workload.batch_size if batch_size is None else batch_size
-    batch = workload.batch(samples)
+    workload = replace(workload, data=indexed(workload.data, samples), batch_size=samples, held_out=None)
     options = {"device": "cpu", "quiet": True, "name": "compare_gradients", **options}
-    run = launch(_on_each_rank, backward, workload.model, batch, same_weights, ranks=ranks, **options)
-    results = run.results
+    if recipe:
+        results = _under_recipe(recipe, workload, options | {"ranks": ranks})
+    else:
+        arguments = backward, workload.model, workload.batch(), same_weights
+        results = launch(_on_each_rank, *arguments, ranks=ranks, **options).results
 
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():  # leave the caller's random numbers alone
-        model = workload.model().cpu()
+    with keeping_random_state(), torch.enable_grad():
+        model = (build_model(workload, Recipe(), seed=0) if recipe else workload.model()).cpu()
         state, training = results[0]["start"], results[0]["training"]
         if state.keys() != model.state_dict().keys():
             raise UsageError("The model that your function returned does not have the workload's parameters.")
@@ -86,6 +99,18 @@ def compare_gradients(
         whole = rows[0] if len(rows) == 1 and len(rows[0]) == samples else None
         reports = [RankReport(r["gradients"], r["weights"], _identify(r["inputs"], whole)) for r in results]
         return judge(Evidence(model, samples, expected, reports, gradients_of, tolerance))
+
+
+def _under_recipe(recipe: Recipe, workload: Workload, options: Any) -> list[dict[str, Any]]:
+    request: Any = {name: value for name, value in options.items() if name != "quiet"}
+    where = train.narrowed(placement_of(request), recipe)
+    workload = replace(workload, optimizer=None, scheduler=None)
+    plan = train.make_plan(workload, train.for_workload(recipe, workload), where, label=None, seed=0)
+    with raising_refusals():
+        run = launch_on(replace(where, ranks=where.ranks // plan.devices), gradients_on_rank, plan, **options)
+    # A rank may hold only some parameters: its tables, or its pipeline stage.
+    held = {name: gradient for result in run.results for name, gradient in result["gradients"].items()}
+    return [result | {"gradients": held | result["gradients"]} for result in run.results]
 
 
 def _on_each_rank(

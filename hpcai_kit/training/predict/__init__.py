@@ -10,11 +10,13 @@ from hpcai_kit.launcher.placement import SiteName
 from hpcai_kit.launcher.runs import Run, launch_on
 from hpcai_kit.measure.summary import Summary
 from hpcai_kit.training import Recipe, sizing
-from hpcai_kit.training.checkpoints import state, weights_file
+from hpcai_kit.training.checkpoints import checkpoint_folder, pretrained, state, weights_file
 from hpcai_kit.training.predict.rank import Forward, Inference, join, predict_rank, usual_forward
 from hpcai_kit.training.splitting.degrees import require_splittable
 from hpcai_kit.training.train import as_recipe, changed, place_recipe, writable
-from hpcai_kit.workloads import Workload
+from hpcai_kit.workloads.definition import Workload, indexed
+
+_FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".tar", ".safetensors")
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,16 +34,23 @@ def export(checkpoints: str | os.PathLike[str], file: str | os.PathLike[str]) ->
 
     Args:
         checkpoints: a folder of checkpoints, for its newest, or one checkpoint in it.
-        file: has the safetensors format if its name ends so, and otherwise `torch.save`'s.
+        file: has the safetensors format if its name ends so, and otherwise `torch.save`'s. For a Hugging
+            Face model, a name without a suffix such as ".pt" gives a folder that `from_pretrained` loads.
 
     Returns:
-        The file's path.
+        The path of the file or the folder.
 
     Raises:
         UsageError: if the checkpoint is missing, damaged or another user's.
     """
-    target = writable(file)
-    weights_file.write_weights(state.read_weights(Path(checkpoints).expanduser()), target)
+    source, target = state.locate(Path(checkpoints).expanduser()), Path(file).expanduser().resolve()
+    described = checkpoint_folder.read_manifest(source).pretrained if source.is_dir() else {}
+    if described and target.suffix not in _FILE_SUFFIXES and not target.is_file():
+        writable(target / pretrained.WEIGHTS if target.is_dir() else target)
+        pretrained.write_folder(state.read_weights(source), described, target)
+    else:
+        writable(target)
+        weights_file.write_weights(state.read_weights(source), target)
     return target
 
 
@@ -102,7 +111,7 @@ def predict(
     workload = changed(workload, batch_size=batch_size)
     if data is None and workload.held_out is None:
         raise UsageError(f"{workload.name} has no held-out data. Give the samples to predict on as `data`.")
-    workload = replace(workload, data=workload.held_out if data is None else data, held_out=None)
+    workload = replace(workload, data=indexed(workload.held_out if data is None else data), held_out=None)
     recipe = replace(recipe, accumulation=1, activation_checkpointing="none")  # both are about backward
     require_splittable(workload, recipe, where.ranks)
     if recipe.pp > 1:  # a batch goes through the stages whole

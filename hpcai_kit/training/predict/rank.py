@@ -57,10 +57,8 @@ def predict_rank(job: Inference) -> list[Any]:
     # A sharded forward pass is a collective. A rank with nothing left joins in, and drops its result.
     batches = load(workload, [indices or [0] for indices in mine], device, recipe.workers, seed=dp_rank)
 
-    model = build_model(replace(workload, loss=job.forward), recipe, seed=0).eval()
-    state.load_weights(
-        model, state.read_weights(job.weights) if isinstance(job.weights, Path) else job.weights
-    )
+    model = build_model(replace(workload, loss=job.forward), recipe, seed=0, will_load=True).eval()
+    state.load_weights(model, job.weights)
     outside = frozenset[str]()
     if recipe.sharded and not workload.built_in:
         outside = unshardable_blocks(replace(workload, loss=job.forward), model, 1)

@@ -27,7 +27,7 @@ class Parts:
     mesh: DeviceMesh | None  # only where tp or pp has split the model
     uses_all_parameters: bool  # known to, in every step
     precision: str
-    optimizer: str
+    sparse_gradients: bool  # whether the optimizer would take them
     shard_ranks: int | None
 
     def on_device(self) -> nn.Module:
@@ -60,6 +60,16 @@ class Strategy:
 
     def optimizer(self, parameters: Parameters, name: str, lr: float, mesh: DeviceMesh | None) -> Optimizer:
         return optimizers.fastest(parameters, name, lr)
+
+    def require_suitable(self, optimizer: Optimizer) -> None:
+        """Refuse a workload's own optimizer, if it would compute something else here."""
+
+    def adopt(self, optimizer: Optimizer, mesh: DeviceMesh | None) -> Optimizer:
+        """A workload's own optimizer, made to work under this strategy."""
+        for group in optimizer.param_groups:
+            if len({getattr(parameter, "device_mesh", None) for parameter in group["params"]}) > 1:
+                group |= dict.fromkeys(group.keys() & {"foreach", "fused"}, False)  # a kernel takes one kind
+        return optimizer
 
     def accumulating(self, parallel: nn.Module) -> AbstractContextManager[Any]:
         """The context of every micro-batch but a step's last."""

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
 
 from hpcai_kit.measure.torch_private import SkipsStepsOnDevice, TakesMixedDtypes
@@ -27,9 +28,22 @@ class UnfusedSGD(SkipsStepsOnDevice, torch.optim.SGD):
         if overflowed is None:
             return
         self.grad_scale = self.found_inf = None  # only the fused kernel accepts them
-        for parameter in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
-            gradient = listed_values(parameter.grad)
-            gradient.copy_(torch.where(overflowed > 0, 0, gradient if scale is None else gradient / scale))
+        for group in self.param_groups:
+            for parameter in (p for p in group["params"] if p.grad is not None):
+                gradient, decay = listed_values(parameter.grad), group["weight_decay"]
+                idle = -decay * listed_values(parameter) if decay else 0  # which the weight decay cancels
+                gradient.copy_(
+                    torch.where(overflowed > 0, idle, gradient if scale is None else gradient / scale)
+                )
+
+
+class Zero1(TakesMixedDtypes, ZeroRedundancyOptimizer):
+    pass
+
+
+class FusedZero1(SkipsStepsOnDevice, Zero1):
+    def tell_inner_optimizer(self, *_: Any) -> None:
+        vars(self.optim).update(self.loss_scaling())
 
 
 def can_fuse(parameters: Parameters) -> bool:
@@ -52,18 +66,21 @@ def fastest(parameters: Parameters, name: str, lr: float) -> Optimizer:
 def zero1(
     parameters: Parameters, name: str, lr: float, group: torch.distributed.ProcessGroup | None
 ) -> Optimizer:
-    from torch.distributed.optim import ZeroRedundancyOptimizer
-
-    class Zero1(TakesMixedDtypes, ZeroRedundancyOptimizer):
-        pass
-
-    class FusedZero1(SkipsStepsOnDevice, Zero1):
-        def tell_inner_optimizer(self, *_: Any) -> None:
-            vars(self.optim).update(self.loss_scaling())
-
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     if not can_fuse(parameters):
         return Zero1(trained, _KINDS[name], group, lr=lr)
     optimizer = FusedZero1(trained, _KINDS[name], group, lr=lr, fused=True)
     optimizer.register_step_pre_hook(FusedZero1.tell_inner_optimizer)
     return optimizer
+
+
+def as_zero1(optimizer: Optimizer, group: torch.distributed.ProcessGroup | None) -> Optimizer:
+    """ZeRO-1 around an optimizer that exists already. That one keeps only this rank's parameters."""
+
+    def narrowed(groups: list[dict[str, Any]], **_: Any) -> Optimizer:
+        optimizer.param_groups = groups
+        for parameter in optimizer.state.keys() - {p for group in groups for p in group["params"]}:
+            del optimizer.state[parameter]
+        return optimizer
+
+    return Zero1(optimizer.param_groups, narrowed, group, **optimizer.defaults)  # type: ignore[arg-type]

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from hpcai_kit.base.errors import Refused
 from hpcai_kit.training.strategies import optimizers
 from hpcai_kit.training.strategies.base import Parameters, Parts, Single, Strategy
 from hpcai_kit.training.strategies.sharded import refuse_shared_memory
@@ -53,3 +54,13 @@ class Zero1(DDP):
 
     def optimizer(self, parameters: Parameters, name: str, lr: float, mesh: DeviceMesh | None) -> Optimizer:
         return optimizers.zero1(parameters, name, lr, None if mesh is None else mesh.get_group("replicate"))
+
+    def require_suitable(self, optimizer: Optimizer) -> None:
+        if not type(optimizer).__module__.startswith("torch.optim"):
+            raise Refused(
+                f"ZeRO-1 shows each rank's optimizer only some parameters, and {type(optimizer).__name__} "
+                'may need them all. Use "ddp" or "fsdp", or an optimizer from torch.optim.'
+            )
+
+    def adopt(self, optimizer: Optimizer, mesh: DeviceMesh | None) -> Optimizer:
+        return optimizers.as_zero1(optimizer, None if mesh is None else mesh.get_group("replicate"))

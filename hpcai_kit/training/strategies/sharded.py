@@ -47,6 +47,12 @@ class FSDP(Strategy):
         fully_shard(parts.root, mesh=mesh, ignored_params=whole)  # what is left, in 32 bits
         return parts.caller
 
+    def require_suitable(self, optimizer: torch.optim.Optimizer) -> None:
+        if type(optimizer).__name__ == "Adafactor":
+            raise Refused(
+                f'Adafactor cannot update the shards that {self.label} makes. Use "ddp" or "zero1".'
+            )
+
     def not_averaged(self, parameters: Parameters) -> Parameters:
         return [parameter for parameter in parameters if not isinstance(parameter, DTensor)]
 

@@ -1,0 +1,83 @@
+"""Models whose weights are on the meta device, where a tensor has a shape and takes no memory."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+_LARGE = (
+    2**16
+)  # elements. Smaller parameters take little room, and a model may compute with them as it is built.
+_OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
+
+
+def is_large(tensor: Tensor) -> bool:
+    return type(tensor) is nn.Parameter and tensor.numel() >= _LARGE
+
+
+def is_meta(tensor: Tensor) -> bool:
+    return tensor.device.type == "meta"
+
+
+def _like(parameter: Tensor, data: Tensor) -> nn.Parameter:
+    new = nn.Parameter(data, parameter.requires_grad)
+    vars(new).update(vars(parameter) | vars(new))
+    return new
+
+
+@contextmanager
+def large_parameters_on_meta() -> Iterator[None]:
+    """Each large parameter goes to the meta device as a module registers it, before it is initialised."""
+    moved = WeakIdKeyDictionary()  # so that tied parameters stay tied
+
+    def move(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:
+        if is_large(parameter) and not is_meta(parameter):
+            return moved.setdefault(parameter, _like(parameter, parameter.detach().to("meta")))
+        return None
+
+    with nn.modules.module.register_module_parameter_registration_hook(move):
+        yield
+
+
+def _replace_meta(model: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
+    made: dict[Tensor, Tensor] = {}
+    for module in model.modules():
+        own: Any = {"recurse": False, "remove_duplicate": False}
+        for name, tensor in [*module.named_parameters(**own), *module.named_buffers(**own)]:
+            if is_meta(tensor):
+                if tensor not in made:
+                    data = make(tensor)
+                    made[tensor] = _like(tensor, data) if isinstance(tensor, nn.Parameter) else data
+                setattr(module, name, made[tensor])
+
+
+def allocate(model: nn.Module) -> None:
+    """Give meta tensors addresses on the CPU. A page takes memory only once something is written to it."""
+    _replace_meta(model, lambda tensor: torch.empty_like(tensor, device="cpu"))
+
+
+def fill_with_noise(model: nn.Module) -> None:
+    """Enough for a trial of the forward pass: all meta matrices become views of the same random numbers."""
+    largest = max((p.numel() for p in model.parameters() if is_meta(p)), default=0)
+    noise = torch.empty(largest).normal_(std=0.02)
+
+    def make(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, nn.Parameter) and tensor.ndim > 1:
+            return noise[: tensor.numel()].view(tensor.shape).to(tensor.dtype)
+        return torch.full(tensor.shape, int(tensor.is_floating_point()), dtype=tensor.dtype)
+
+    _replace_meta(model, make)
+
+
+def description(model: nn.Module) -> str:
+    """All but the values of a model's tensors: its parameters, and its modules' plain attributes."""
+    parameters = [(name, p.shape, str(p.dtype), p.requires_grad) for name, p in model.named_parameters()]
+    attributes = {
+        name: {key: value for key, value in vars(module).items() if key not in _OF_EVERY_MODULE}
+        for name, module in model.named_modules()
+    }
+    return json.dumps([parameters, attributes], default=lambda _: None, skipkeys=True)
