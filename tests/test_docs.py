@@ -73,6 +73,7 @@ SHORTER = {
     '"gpt", "7b"': '"gpt", "7b", depth=2',
     "ladder(llama, ranks=2)": "ladder(llama, ranks=2, steps=3, rungs=[hk.Recipe(), hk.Recipe('fsdp')])",
     "hk.Contest()": "hk.Contest(target=0.7)",
+    '"train.py", "--lr", "0.1"': repr(str(ROOT / "tests/scripts/plain.py")),
     '"reports/old.json"': '"reports"',
 }
 
@@ -102,7 +103,7 @@ def test_examples(page, tmp_path, monkeypatch):
                 assert value == ast.literal_eval(claimed[1]), code
             if code.startswith("hk.plot_"):
                 assert any(axes.has_data() for axes in value.axes), code
-            elif not code.endswith(("release()", "toml')")) and not code.startswith("print("):
+            elif not code.endswith(("release()", "toml')", "save(100)")) and not code.startswith("print("):
                 assert value is not None, code
     assert {run.state for run in hk.runs()} <= {"finished"}
 

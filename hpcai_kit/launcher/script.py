@@ -12,6 +12,8 @@ from typing import Any
 from hpcai_kit.base.errors import UsageError
 from hpcai_kit.launcher.sites import Site
 
+_LABEL_WIDTH = 34  # what a plot shows
+
 
 @dataclass(frozen=True)
 class Script:
@@ -40,8 +42,13 @@ def script_from(command: tuple[Any, ...], site: Site, measure: bool, label: str 
     else:
         target = os.path.expanduser(target)
         _require_file(target)
-    label = label or shlex.join([Path(target).name, *arguments])
-    return Script(target, is_module, tuple(arguments), measure, label)
+    return Script(target, is_module, tuple(arguments), measure, label or _label(Path(target).name, arguments))
+
+
+def _label(name: str, arguments: list[str]) -> str:
+    """Two runs of a script usually differ in their last arguments, so those are the ones to keep."""
+    rest, room = shlex.join(arguments), max(16, _LABEL_WIDTH - len(name) - 2)
+    return f"{name} {rest if len(rest) <= room else '…' + rest[-room:]}".strip()
 
 
 def _require_file(path: str) -> None:

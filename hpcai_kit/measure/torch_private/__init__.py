@@ -40,6 +40,8 @@ def tensors_in(value: Any) -> list[Tensor]:
         return [value]
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in tensors_in(item)]
+    if type(value) is dict:
+        return tensors_in(list(value.values()))
     found = []
     for leaf in tree_leaves(value):
         if isinstance(leaf, Tensor):

@@ -126,6 +126,10 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int 
   *comm = new ncclComm{id.internal, rank, ranks};
   int device;
   cudaGetDevice(&device);
+  if (const char* visible = getenv("CUDA_VISIBLE_DEVICES")) {  // from the device's place in the list to its number
+    for (; device > 0; device--) visible = strchr(visible, ',') + 1;
+    device = atoi(visible);
+  }
   size_t host = std::hash<std::string>()(getenv("NCCL_HOSTID") ?: "");
   auto places = (*comm)->all_gather(std::pair(host, device));
   return std::set(places.begin(), places.end()).size() < places.size() ? ncclInvalidUsage : ncclSuccess;
