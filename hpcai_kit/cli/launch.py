@@ -11,7 +11,7 @@ SETTINGS = {"allow_interspersed_args": False}
 
 
 def launch(
-    command: Annotated[list[str], Argument(metavar="SCRIPT [ARGUMENTS]...", help="As after `python`")],
+    command: Annotated[list[str], Argument(metavar="SCRIPT", help="The script, and then its arguments")],
     module: Annotated[bool, Option("--module", "-m", help="SCRIPT is the name of a module")] = False,
     ranks: Annotated[int | None, Option(help="Processes in all; by default one for each device")] = None,
     nodes: Annotated[int | None, Option(help="Spread the ranks over this many nodes")] = None,

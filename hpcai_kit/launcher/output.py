@@ -1,6 +1,7 @@
 """Following what the ranks print: whole lines, labelled by rank, and only so many of them."""
 
 import re
+import time
 from dataclasses import dataclass
 
 from hpcai_kit.base.units import counted
@@ -12,6 +13,7 @@ _CHUNK = 256 * 1024
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
 # torch 2.8 prints the first for every new group. DDP prints the second for a setting that hk.train chose.
 _NOISE = re.compile(rb"\[Gloo\] Rank \d+ is connected to |.{,80}find_unused_parameters=True was specified")
+_USAGE, _HOLD_SECONDS = re.compile(r"\[rank \d+\] [Uu]sage: "), 5.0
 
 
 def clean_line(raw: bytes) -> str:
@@ -43,6 +45,8 @@ class OutputTail:
         self._places = [_Place() for _ in range(record.info.ranks)]
         # Each rank has its own share, so that one rank's flood does not silence the others.
         self._share = max(20, limit // record.info.ranks)
+        self._held: list[str] = []
+        self._held_since = 0.0
 
     def read(self, *, ended: bool = False) -> list[str]:
         """The lines finished since the last call; once the run has `ended`, the unfinished ones too."""
@@ -57,7 +61,18 @@ class OutputTail:
             if len(new) > room:
                 cut = f"… cut after {counted(self._share, 'line')}; run.logs({rank}) has them all"
                 lines.append(f"[rank {rank}] {cut}")
-        return lines
+        return self._without_usage(lines, ended) if self._record.info.script else lines
+
+    def _without_usage(self, lines: list[str], ended: bool) -> list[str]:
+        """After a bad argument every rank prints the script's usage, and exits. The report says it once."""
+        if not self._held and not any(_USAGE.match(line) for line in lines):
+            return lines
+        self._held_since = self._held_since if self._held else time.monotonic()
+        self._held += lines
+        if not ended and time.monotonic() - self._held_since < _HOLD_SECONDS:
+            return []
+        held, self._held, outcome = self._held, [], self._record.outcome
+        return [] if outcome and outcome.cause == "exit" else held
 
     def _read_rank(self, rank: int, place: _Place, ended: bool) -> list[bytes]:
         lines: list[bytes] = []

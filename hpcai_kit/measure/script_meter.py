@@ -1,7 +1,7 @@
 """Measuring a script that has no `meter.step()`: its steps are found through torch's global hooks.
 
-A step begins when a module is called, and ends when every optimizer has stepped. Nothing is attached to the
-script's own objects between steps, so it can still copy, pickle and free them.
+A step ends when every optimizer has stepped, and the next one waits for data until a module is called.
+Nothing is attached to the script's own objects during that wait, so it can still copy, pickle and free them.
 """
 
 import gc
@@ -75,6 +75,11 @@ class ScriptMeter(Meter):
         self._watch = None
         self._events.clear()  # they are in the run folder
 
+    def drop(self) -> None:
+        """Forget the open step, and give its number to the next."""
+        self.end(InterruptedError())
+        self._count -= 1
+
     def watch_if_larger(self, module: nn.Module | None, inputs: Any) -> None:
         """Watch the memory of this step, if it is the first chance or has the largest input so far."""
         step, size = self.begin(), 1 + sum(tensor.numel() for tensor in torch_private.tensors_in(inputs))
@@ -90,6 +95,8 @@ class ScriptMeter(Meter):
             self.describe(parameters=sum(p.numel() for p in owners.parameters()) or None)
             # To see every operator it must run uncompiled, and then the script would compute other numbers.
             kind = SavedTensorsWatch if scripts.has_compiled() else MemoryWatch
+            if kind is SavedTensorsWatch and self._device.type == "cpu":
+                self.note("The script is compiled, so its peak memory leaves out temporaries.")
             self._watch = kind(models, optimizers, self._device)
             self._late_watch.enter_context(self._watching(step, probing=True, guarding=False))
             self._watch.called_already(module, inputs)
@@ -121,6 +128,10 @@ class StepFinder:
         """Not in a loader's worker, on another thread, or where a checkpoint recomputes."""
         mine = (os.getpid(), threading.get_ident()) == self._owner
         return mine and not self._stopped and not torch_private.in_backward()
+
+    def _has_begun(self) -> bool:
+        """Whether the open step has done more than wait for its data."""
+        return bool(self._saw_forward or self._backward_passes or self._stepped)
 
     def stop(self, error: BaseException | None = None) -> None:
         self._stopped = True
@@ -155,12 +166,13 @@ class StepFinder:
             return
         if not torch.is_grad_enabled() and (self._evaluated or _is_evaluated(module)):
             self._evaluated = True
+            if self._step and not self._has_begun():
+                self._meter.drop()
+                self._step = None
             return
         if next(module.parameters(), None) is None:  # a loader's transform, or a metric
             return
         self._ignore_forward()
-        if self._evaluated and self._step is None:
-            self._meter.skip_gap()
         self._step, self._saw_forward = self._meter.begin(), True
         self._step.phases.forward()
         inputs = torch_private.tensors_in((args, list(kwargs.values())))
@@ -172,9 +184,8 @@ class StepFinder:
             outputs = torch_private.tensors_in(tensors)
             if not (outputs and self._applies() and (meter := self._meter or self._start(outputs[0].device))):
                 return backward(tensors, *args, **kwargs)
-            saw_no_forward, step = self._step is None, meter.begin()
-            if saw_no_forward:
-                self._step, step.timed = step, False
+            step = self._step = meter.begin()
+            step.timed &= self._saw_forward or step.phases.current == "forward"
             if self._samples and not self._stepped:  # a second optimizer learns from the same samples
                 step.samples = (step.samples or 0) + self._samples
             self._note_loss(outputs)
@@ -219,7 +230,7 @@ class StepFinder:
                 self._end_step(timed=False)
                 self._step = self._meter.begin()
                 self._step.timed, self._saw_forward = False, True
-            if self._step:
+            if self._step and self._has_begun():
                 self._step.phases.enter("optimizer")
 
     def after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
@@ -234,7 +245,7 @@ class StepFinder:
         return self._ids[optimizer]
 
     def _updated(self, parameters: frozenset[int], timed: bool = True) -> None:
-        if not (self._meter and self._step) or self._stopped:
+        if not (self._meter and self._step and self._has_begun()) or self._stopped:
             return
         self._step.phases.enter("other")
         self._losses, self._new_losses, self._backward_passes = self._losses + self._new_losses, [], 0
@@ -242,10 +253,10 @@ class StepFinder:
         if self._expected <= self._stepped:
             blind = self._step.number > 1 and not self._saw_forward
             self._end_step(timed)
-            if blind:  # nothing will say when the next step begins
+            self._step = self._meter.begin()  # at once, so that all-reducing the loss is communication
+            self._step.phases.enter("forward" if blind else "data")
+            if blind:  # nothing will say when its forward pass begins
                 self._meter.note(_NO_FORWARD)
-                self._step = self._meter.begin()
-                self._step.phases.enter("forward")
                 self._meter.watch_if_larger(None, ())
 
     def around_scale(self, scale: Callable[..., Any]) -> Callable[..., Any]:

@@ -64,10 +64,18 @@ def test_the_steps_are_found_and_the_result_is_unchanged(flags, samples):
         held = WEIGHTS // (2 if flags == "--fsdp" else 1)
         assert [summary.largest[kind] for kind in ("parameters", "optimizer")] == [held, 2 * held]
         assert summary.parameters == WEIGHTS // 4
-        assert (
-            summary.collectives["reduce_scatter" if flags == "--fsdp" else "all_reduce"]["bytes"] == WEIGHTS
-        )
+        op, sent = (
+            ("reduce_scatter", WEIGHTS) if flags == "--fsdp" else ("all_reduce", WEIGHTS + 4)
+        )  # the loss
+        assert summary.collectives[op]["bytes"] == sent
+    assert summary.memory_method == ("saved tensors" if "compile" in flags else "live tensors")
     assert (unmeasured.summary.step_s, unmeasured.summary.loss) == (None, [])
+
+
+def test_waiting_for_another_rank_between_steps_is_not_waiting_for_data():
+    late = "    __import__('time').sleep(0.2 * rank)\n    dist.all_reduce(total)"
+    waiting = launch_text(PLAIN.read_text().replace("    dist.all_reduce(total)", late)).summary.timeline[0]
+    assert waiting["phase_s"]["communication"] > waiting["phase_s"]["data"]
 
 
 def test_tables_plots_and_the_diagnosis_take_scripts():
@@ -220,6 +228,7 @@ def test_the_command():
     )  # this one is the script's
     assert (done.returncode, done.stdout) == (1, "") and "Traceback" not in done.stderr
     assert "unrecognized arguments: --ranks 2" in done.stderr.partition("exited with status 2")[2]
+    assert done.stderr.count("unrecognized") == 1
 
 
 def test_the_meter_takes_the_optimizer_that_accelerate_has_wrapped():

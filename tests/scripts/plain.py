@@ -31,19 +31,30 @@ if on_gpu:
 dist.init_process_group("nccl" if on_gpu else "gloo")
 rank, ranks = dist.get_rank(), dist.get_world_size()
 
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(16, 256)
+        self.rest = nn.Sequential(nn.Dropout(0.1), nn.GELU(), nn.Linear(256, 256), nn.Linear(256, 2))
+
+    def forward(self, x):
+        return self.rest(self.first(x))
+
+
 torch.manual_seed(0)
-net = nn.Sequential(nn.Linear(16, 256), nn.Dropout(0.1), nn.GELU(), nn.Linear(256, 256), nn.Linear(256, 2))
+net = Net()
 net.to(device)
 if args.fsdp:
     mesh = init_device_mesh(device.type, (ranks,))
-    for module in (net[0], net[3], net):
+    for module in (net.first, net.rest, net):
         model = fully_shard(module, mesh=mesh)
 else:
     model = DistributedDataParallel(net)
 if args.zero:
     optimizers = [ZeroRedundancyOptimizer(net.parameters(), torch.optim.AdamW)]
 elif args.two_optimizers:
-    optimizers = [torch.optim.AdamW(net[0].parameters()), torch.optim.SGD(net[1:].parameters(), 0.01)]
+    optimizers = [torch.optim.AdamW(net.first.parameters()), torch.optim.SGD(net.rest.parameters(), 0.01)]
 else:
     optimizers = [] if args.by_hand else [torch.optim.AdamW(net.parameters())]
 spare = torch.optim.SGD(nn.Linear(1, 1).parameters()) if args.spare_optimizer else None
