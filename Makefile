@@ -36,8 +36,9 @@ test: lint
 	$(PYTEST) -m "not slow and not hub and not gpu"
 	$(NBVAL) $(CORE)
 
+# Many of these wait for a scheduler, so there is room for a third at a time.
 test-slow: setup
-	$(PYTEST) -m slow
+	$(PYTEST) --numprocesses 3 -m slow
 	$(NBVAL) $(LATER)
 
 # The CUDA code, on emulated GPUs.

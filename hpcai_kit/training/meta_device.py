@@ -3,8 +3,10 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -74,10 +76,23 @@ def fill_with_noise(model: nn.Module) -> None:
 
 
 def description(model: nn.Module) -> str:
-    """All but the values of a model's tensors: its parameters, and its modules' plain attributes."""
+    """All but the values of a model's parameters and buffers: their shapes, and its modules' attributes."""
     parameters = [(name, p.shape, str(p.dtype), p.requires_grad) for name, p in model.named_parameters()]
     attributes = {
         name: {key: value for key, value in vars(module).items() if key not in _OF_EVERY_MODULE}
         for name, module in model.named_modules()
     }
-    return json.dumps([parameters, attributes], default=lambda _: None, skipkeys=True)
+    return json.dumps([parameters, attributes], default=_contents, skipkeys=True)
+
+
+def _contents(value: Any) -> Any:
+    """What JSON cannot hold, in a form that differs if the random numbers that went into it do."""
+    if isinstance(value, nn.Module | nn.Parameter | type | ModuleType):
+        return None
+    if isinstance(value, Tensor | np.ndarray):
+        return repr(value.reshape(-1)[:64].tolist())
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    if isinstance(value, FunctionType):
+        return [value.__defaults__, [cell.cell_contents for cell in value.__closure__ or ()]]
+    return dict(getattr(value, "__dict__", {}))

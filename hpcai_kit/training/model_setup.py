@@ -64,7 +64,7 @@ def build_on_rank_zero(workload: Workload, recipe: Recipe, seed: int, will_load:
     first = dist.get_rank() == 0
     model = build_model(workload, recipe, seed, will_load) if first else outline(workload, recipe, seed)
     found = None
-    with suppress(ValueError, RecursionError):  # an attribute that contains itself
+    with suppress(ValueError, RuntimeError):  # an attribute that contains itself, or has no values
         found = None if model is None else meta_device.description(model)
     dist.broadcast_object_list(wanted := [found])
     if model is None or not (first or (found and [found] == wanted)):  # it drew other random numbers, say

@@ -68,7 +68,9 @@ class Trainer:
         # Counted now: a rank may keep only its own stage, or its own tables.
         self.whole_size = sum(p.numel() for p in self.model.parameters())
         self.parallel = parallelize(self.model, workload, recipe, device, devices, findings.unshardable)
-        scatter_from_rank_zero(self.model, {} if will_load else large, device)
+        for name in self.model.state_dict() if will_load and large else ():
+            large.pop(name, None)
+        scatter_from_rank_zero(self.model, large, device)
         mesh = getattr(self.parallel, "mesh", None)  # of a model that tp or pp has split
 
         # After sharding, these are the shards. A frozen one may be trained later.

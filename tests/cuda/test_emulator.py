@@ -98,7 +98,7 @@ def test_the_doctor_tests_nccl_on_a_single_gpu():
 
 DOCTOR_THEN_LAUNCH = """
 import hpcai_kit as hk
-from hpcai_kit.experiments import doctor
+from hpcai_kit.doctor import examine as doctor
 print(hk.site().device, *hk.launch(hk.device, ranks=1, quiet=True).record.info.notes)
 print(*(finding for finding in doctor.examine() if finding.level == "fail"))
 hk.launch(hk.device, device="cuda")

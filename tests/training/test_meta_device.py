@@ -19,11 +19,12 @@ class Wide(nn.Module):
         self.layers[2][0].weight = self.layers[0][0].weight
         self.register_buffer("shift", torch.randn(301), persistent=quirk != "unsaved buffer")
         self.order = torch.randperm(301).tolist() if quirk == "random list" else list(range(301))
+        self.noise = [torch.randn(301) if quirk == "list of tensors" else torch.zeros(301)]
         self.gain = self.layers[1][0].weight.std().item() if quirk == "reads its weights" else 1
         print("allocated" if self.layers[1][0].weight.device.type == "cpu" else "outline")
 
     def forward(self, x):
-        return self.layers(x[:, self.order] + self.shift) * self.gain
+        return self.layers(x[:, self.order] + self.shift + self.noise[0]) * self.gain
 
 
 def on_meta(*quirk):
@@ -39,12 +40,25 @@ def train(workload, strategy="fsdp", **options):
     return hk.train(workload, hk.Recipe(strategy), **{"ranks": 2, "device": "cpu", "quiet": True, **options})
 
 
-@pytest.mark.parametrize("quirk", [None, "random list", "reads its weights"])
+@pytest.mark.parametrize("quirk", [None, "random list", "list of tensors", "reads its weights"])
 def test_only_rank_zero_allocates_the_model_unless_that_would_change_it(quirk):
     workload = replace(WIDE, model=lambda: Wide(quirk))
     run = train(workload)
     assert run.summary.loss == pytest.approx(train(workload, "single", ranks=1).summary.loss, rel=1e-5)
     assert ("allocated" in run.logs(1)) == bool(quirk)
+
+
+def test_weights_that_are_not_saved_still_come_from_rank_zero(tmp_path):
+    class Adapted(Wide):
+        def state_dict(self):
+            return {name: value for name, value in super().state_dict().items() if "bias" in name}
+
+        def load_state_dict(self, weights, **_):
+            return super().load_state_dict(weights, strict=False)
+
+    torch.save(Adapted().state_dict(), load := tmp_path / "biases.pt")
+    sharded, whole = (train(replace(WIDE, model=Adapted), name, load=load) for name in ("fsdp", "ddp"))
+    assert sharded.summary.loss == pytest.approx(whole.summary.loss, rel=1e-5)
 
 
 def test_with_replicas_too():

@@ -90,6 +90,8 @@ def test_good_checkpoints_are_never_replaced(tmp_path):
     model.head.bias.data.fill_(torch.nan)
     with pytest.raises(hk.KitError, match="NaN"):
         saver.save(6)
+    (tmp_path / "model.safetensors").write_text("an earlier export")
+    assert "head.bias" in torch.load(hk.export(tmp_path, tmp_path / "w.pt"))
     assert [path.name for path in tmp_path.glob("step-*")] == ["step-000000005"]
 
 
