@@ -19,7 +19,7 @@ class Wide(nn.Module):
         self.layers[2][0].weight = self.layers[0][0].weight
         self.register_buffer("shift", torch.randn(301), persistent=quirk != "unsaved buffer")
         self.order = torch.randperm(301).tolist() if quirk == "random list" else list(range(301))
-        self.noise = [torch.randn(301) if quirk == "list of tensors" else torch.zeros(301)]
+        self.noise = [torch.randn(301) if quirk == "list of tensors" else 0]
         self.gain = self.layers[1][0].weight.std().item() if quirk == "reads its weights" else 1
         print("allocated" if self.layers[1][0].weight.device.type == "cpu" else "outline")
 
