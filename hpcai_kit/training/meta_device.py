@@ -1,8 +1,7 @@
 """Models whose weights are on the meta device, where a tensor has a shape and takes no memory."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -11,9 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-_LARGE = (
-    2**16
-)  # elements. Smaller parameters take little room, and a model may compute with them as it is built.
+# Elements. Smaller parameters take little room, and a model may compute with them as it is built.
+_LARGE = 2**16
 _OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
 
 
@@ -31,26 +29,29 @@ def _like(parameter: Tensor, data: Tensor) -> nn.Parameter:
     return new
 
 
-@contextmanager
-def large_parameters_on_meta() -> Iterator[None]:
+def without_large_parameters(build: Callable[[], nn.Module]) -> nn.Module:
     """Each large parameter goes to the meta device as a module registers it, before it is initialised."""
     moved = WeakIdKeyDictionary()  # so that tied parameters stay tied
 
-    def move(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:
-        if is_large(parameter) and not is_meta(parameter):
-            return moved.setdefault(parameter, _like(parameter, parameter.detach().to("meta")))
-        return None
+    def move(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        if not is_large(parameter) or is_meta(parameter) or parameter.stride(-1) == 0:
+            return None
+        if name in module._parameters:  # `from_pretrained` loads this one, and will ask for its device
+            return moved.setdefault(parameter, _like(parameter, parameter.new_zeros(()).expand_as(parameter)))
+        return moved.setdefault(parameter, _like(parameter, parameter.detach().to("meta")))
 
     with nn.modules.module.register_module_parameter_registration_hook(move):
-        yield
+        model = build()
+    _replace(model, is_large, lambda tensor: torch.empty_like(tensor, device="meta"))
+    return model
 
 
-def _replace_meta(model: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
+def _replace(model: nn.Module, which: Callable[[Tensor], bool], make: Callable[[Tensor], Tensor]) -> None:
     made: dict[Tensor, Tensor] = {}
     for module in model.modules():
         own: Any = {"recurse": False, "remove_duplicate": False}
         for name, tensor in [*module.named_parameters(**own), *module.named_buffers(**own)]:
-            if is_meta(tensor):
+            if which(tensor):
                 if tensor not in made:
                     data = make(tensor)
                     made[tensor] = _like(tensor, data) if isinstance(tensor, nn.Parameter) else data
@@ -59,7 +60,7 @@ def _replace_meta(model: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
 
 def allocate(model: nn.Module) -> None:
     """Give meta tensors addresses on the CPU. A page takes memory only once something is written to it."""
-    _replace_meta(model, lambda tensor: torch.empty_like(tensor, device="cpu"))
+    _replace(model, is_meta, lambda tensor: torch.empty_like(tensor, device="cpu"))
 
 
 def fill_with_noise(model: nn.Module) -> None:
@@ -72,7 +73,7 @@ def fill_with_noise(model: nn.Module) -> None:
             return noise[: tensor.numel()].view(tensor.shape).to(tensor.dtype)
         return torch.full(tensor.shape, int(tensor.is_floating_point()), dtype=tensor.dtype)
 
-    _replace_meta(model, make)
+    _replace(model, is_meta, make)
 
 
 def description(model: nn.Module) -> str:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -40,12 +41,9 @@ def build_model(workload: Workload, recipe: Recipe, seed: int, will_load: bool =
 
 def outline(workload: Workload, recipe: Recipe, seed: int) -> nn.Module | None:
     """The model with its large parameters on the meta device. None if it cannot be built that way."""
-    with (
-        suppress(Exception),
-        meta_device.large_parameters_on_meta(),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        model = _build(workload, recipe, seed)  # this fails if it reads its weights
+    lean = replace(workload, model=lambda: meta_device.without_large_parameters(workload.model))
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        model = _build(lean, recipe, seed)  # this fails if it reads its weights
         if all(is_large(tensor) for tensor in tensors_of(model) if is_meta(tensor)):
             return model
     return None

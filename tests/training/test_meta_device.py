@@ -48,6 +48,26 @@ def test_only_rank_zero_allocates_the_model_unless_that_would_change_it(quirk):
     assert ("allocated" in run.logs(1)) == bool(quirk)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_only_rank_zero_keeps_pretrained_weights(dtype, tmp_path):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    GPT2LMHeadModel(GPT2Config(vocab_size=600, n_embd=128, n_layer=1, n_head=2)).to(dtype).save_pretrained(
+        tmp_path
+    )
+
+    def load():
+        model = GPT2LMHeadModel.from_pretrained(tmp_path)
+        print("allocated" if model.lm_head.weight.untyped_storage().nbytes() > 4 else "outline")
+        return model
+
+    tokens = torch.randint(600, (8, 16), generator=torch.Generator().manual_seed(0))
+    workload = hk.Workload(load, tokens, lambda model, x: model(x, labels=x).loss, batch_size=4, steps=3)
+    run = train(workload)
+    assert run.summary.loss == pytest.approx(train(workload, "single", ranks=1).summary.loss, rel=1e-5)
+    assert "allocated" in run.logs(0) and "allocated" not in run.logs(1)
+
+
 def test_weights_that_are_not_saved_still_come_from_rank_zero(tmp_path):
     class Adapted(Wide):
         def state_dict(self):
