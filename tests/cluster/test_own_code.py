@@ -47,7 +47,8 @@ def test_the_fine_tuning_example_is_interrupted_resumes_and_is_exported(cluster,
 
     example = ROOT / "examples/finetune.py"
     command = [sys.executable, example, text, "--model=start", "--steps=4", "--every=2", "--nodes=2"]
-    first = subprocess.Popen(command, cwd=tmp_path)
+    # A job in the background of a shell ignores SIGINT, and so would its children.
+    first = subprocess.Popen(["env", "--default-signal=INT", *command], cwd=tmp_path)
     until(lambda: list(tmp_path.glob("finetuned/checkpoints/step-*")) or first.poll() is not None, 300)
     first.send_signal(signal.SIGINT)
     assert first.wait() != 0

@@ -101,6 +101,15 @@ def test_a_suspended_job_is_not_taken_for_ended(cluster, until):
     until(lambda: run.state == "running")
 
 
+def test_pypis_mpich_avoids_ucx_whose_addresses_can_be_too_long_for_slurm(cluster):
+    def loaded_a_ucx_transport():
+        where()
+        with open("/proc/self/maps") as maps:
+            return "libuct_" in maps.read()
+
+    assert hk.launch(loaded_a_ucx_transport, nodes=2, backend="mpi").results == [False, False]
+
+
 def test_an_mpi_world_of_the_wrong_size_is_refused(cluster):
     with pytest.raises(hk.RunFailed, match="in a world of 1, not rank . of 2"):
         hk.launch(where, nodes=2, backend="mpi", site=cluster.site_with("mpi = 'none'"))

@@ -2,6 +2,7 @@
 
 import math
 import os
+from importlib.metadata import distributions
 from typing import Any
 
 import submitit
@@ -81,7 +82,12 @@ class Slurm(BatchScheduler):
             f"--ntasks-per-node={info.ranks_per_node}",
         ]
         sharing = ["--overlap", "--overcommit", "--mem=0", f"--cpus-per-task={cores}", "--cpu-bind=none"]
-        return ["srun", f"--mpi={info.mpi or 'pmi2'}", "--distribution=block", *shape, *sharing]
+        srun = ["srun", f"--mpi={info.mpi or 'pmi2'}", "--distribution=block", *shape, *sharing]
+        # Over UCX, MPICH pads its address to 4 KiB with whatever follows it in memory. Some addresses then
+        # overflow the 1 KiB lines that Slurm reads, and MPI_Init hangs. PyPI's build also has libfabric.
+        if any(distributions(name="mpich")) and "MPIR_CVAR_CH4_NETMOD" not in os.environ:
+            return ["env", "MPIR_CVAR_CH4_NETMOD=ofi", *srun]
+        return srun
 
 
 SCHEDULER = Slurm()
