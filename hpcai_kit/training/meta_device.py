@@ -35,7 +35,7 @@ def without_large_parameters(build: Callable[[], nn.Module]) -> nn.Module:
 
     def move(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if not is_large(parameter) or is_meta(parameter) or parameter.stride(-1) == 0:
-            return None
+            return None  # a stride of 0 is one of the stand-ins below, being tied to another module
         if name in module._parameters:  # `from_pretrained` loads this one, and will ask for its device
             return moved.setdefault(parameter, _like(parameter, parameter.new_zeros(()).expand_as(parameter)))
         return moved.setdefault(parameter, _like(parameter, parameter.detach().to("meta")))

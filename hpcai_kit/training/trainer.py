@@ -68,8 +68,8 @@ class Trainer:
         # Counted now: a rank may keep only its own stage, or its own tables.
         self.whole_size = sum(p.numel() for p in self.model.parameters())
         self.parallel = parallelize(self.model, workload, recipe, device, devices, findings.unshardable)
-        for name in self.model.state_dict() if will_load and large else ():
-            large.pop(name, None)
+        if will_load and large:  # only those that are not saved need sending
+            large = {name: large[name] for name in large.keys() - self.model.state_dict().keys()}
         scatter_from_rank_zero(self.model, large, device)
         mesh = getattr(self.parallel, "mesh", None)  # of a model that tp or pp has split
 

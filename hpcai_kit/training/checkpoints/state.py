@@ -174,14 +174,13 @@ def write_tensors(tensors: dict[str, Any], folder: Path) -> None:
 
 def locate(path: Path) -> Path:
     """A file of weights, or one checkpoint: the newest, if `path` holds several. Refuses anything else."""
-    has_checkpoint = checkpoint_folder.finished(path) or (path / checkpoint_folder.MANIFEST).exists()
-    if not has_checkpoint and (path / "model.safetensors").exists():  # a Hugging Face folder
-        path /= "model.safetensors"
     if not path.is_dir():
         read_weights(path)  # this maps the file, and reads next to nothing
         return path
     if not (path / checkpoint_folder.MANIFEST).exists():
         if not (found := checkpoint_folder.finished(path)):
+            if (path / "model.safetensors").exists():  # a Hugging Face folder
+                return locate(path / "model.safetensors")
             raise UsageError(f"The folder {path} holds no checkpoint, and no model.safetensors.")
         path = found[-1]
     checkpoint_folder.read_manifest(path)
